@@ -7,7 +7,7 @@ lazy from halluscope.causal.experiment import run_intervention
 lazy from halluscope.data import Example, Examples, load_examples, load_questions
 lazy from halluscope.data.contradictions import create_contradictions
 lazy from halluscope.detector.labeling import label_generations
-lazy from halluscope.errors import HalluscopeError
+lazy from halluscope.errors import CheckpointError, HalluscopeError, InputError, ModelMismatchError
 lazy from halluscope.evaluation.comparison import compare_evaluations
 lazy from halluscope.evaluation.layer_sweep import sweep_layers
 lazy from halluscope.model import Feature, HookedModel, Intervention, Last, Max, Mean, Reducer, Signal, Window
@@ -29,6 +29,7 @@ lazy from halluscope.sae import pretrained_releases
 
 __all__ = [
     "CentroidProbe",
+    "CheckpointError",
     "Detector",
     "EntityProbe",
     "Example",
@@ -36,6 +37,7 @@ __all__ = [
     "Feature",
     "HalluscopeError",
     "HookedModel",
+    "InputError",
     "Intervention",
     "Last",
     "LikelihoodProbe",
@@ -44,6 +46,7 @@ __all__ = [
     "LookbackProbe",
     "Max",
     "Mean",
+    "ModelMismatchError",
     "Probe",
     "Reducer",
     "SAEProbe",
