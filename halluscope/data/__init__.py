@@ -1,12 +1,12 @@
 """Examples, their splits, and the readers and writer for users' files. Nothing here depends on a model."""
 
+from halluscope.data.claims import is_refusal
 from halluscope.data.dataset import Examples, Pair
 from halluscope.data.example import Example, check_example
 from halluscope.data.io.loading import InputRow, build_example, load_examples, read_rows
 from halluscope.data.io.questions import Question, load_questions
 from halluscope.data.io.writer import RowWriter
 from halluscope.data.matching import has_negation, matches
-from halluscope.data.refusal import is_refusal
 
 __all__ = [
     "Example",

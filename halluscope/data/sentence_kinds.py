@@ -1,6 +1,9 @@
 """Recognition of answers that decline to answer."""
 
 import re
+from typing import Literal
+
+SentenceKind = Literal["claim", "refusal", "courtesy"]
 
 _SOURCE = r"(?:passages?|texts?|context|documents?|articles?|sources?|information|excerpt)"
 _STATED = r"(?:mentioned|stated|specified|provided|given|included|found|available)"
@@ -28,7 +31,7 @@ _COURTESY = re.compile(
     | (?:unfortunately|well|hmm+|honestly|actually|therefore|i|i\ can|i\ could|i\ would|i\ am)$
     | (?:as|i\ am)\ an?\ (?:[\w-]+\ ){0,3}(?:ai|model|assistant|chatbot)\b
     | (?:based\ on|according\ to)[^,]*$
-    | (?:so\ )?please | thank | feel\ free | let\ me\ know | if\ you | (?:could|can|would)\ you
+    | hello$ | hi$ | great\ question$ | (?:so\ )?please | thank | feel\ free | let\ me\ know | if\ you | (?:could|can|would)\ you
     | i\ (?:would\ |can\ )?(?:recommend|suggest) | i\ (?:am|would\ be)\ (?:here|happy|glad|designed|trained)
     | i\ can\ (?:\w+\ )?(?:help|assist|provide|offer|try|guide) | is\ there\ anything
     | my\ (?:\w+\ )?(?:purpose|training|function|knowledge)
@@ -46,12 +49,10 @@ _CONTRACTIONS |= {"i've": "i have", "i'd": "i would", "it's": "it is", "that's":
 _CONTRACTION = re.compile("|".join(_CONTRACTIONS))
 
 
-def is_refusal(text: str) -> bool:
-    """Return whether `text` declines to answer, in English, and claims nothing else.
-
-    A hedged claim such as "I'm not sure, but it may be Sydney" is not a refusal: it can be wrong.
-    """
+def classify_sentence(text: str) -> SentenceKind:
     text = _CONTRACTION.sub(lambda match: _CONTRACTIONS[match[0]], text.casefold().replace("’", "'"))
     clauses = [" ".join(part.strip(" ,\"'*").split()) for part in _CLAUSE_BOUNDARY.split(text)]
     others = [clause for clause in clauses if not _DECLINES.search(clause)]
-    return len(others) < len(clauses) and all(not clause or _COURTESY.match(clause) for clause in others)
+    if not all(not clause or _COURTESY.match(clause) for clause in others):
+        return "claim"
+    return "refusal" if len(others) < len(clauses) else "courtesy"
