@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -11,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.utils import align_module_device
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from halluscope.model.checksum import compute_checksum
@@ -22,7 +24,13 @@ from halluscope.model.loading import DTYPES
 from halluscope.model.reducers import Mean
 from halluscope.model.signals import Feature, Signal
 from halluscope.model.tokens import Tokens
-from halluscope.model.weight_sharing import get_active_adapters, iterate_adapter_layers
+from halluscope.model.weight_sharing import (
+    describe_adapter_state,
+    get_active_adapters,
+    get_address,
+    iterate_adapter_layers,
+    list_own_tensors,
+)
 
 # Configuration keys that say where a model came from or how it is run, and not what it computes.
 _INCIDENTAL_SETTING = re.compile(
@@ -34,12 +42,50 @@ _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.15  # relative, on the activations
 _FORMAT_1_SAMPLES = 32
 
 
-def compute_digest(backend: Backend) -> str:
-    """Return a key that changes with any weight, buffer or setting, and with the dtype."""
-    settings = (backend.lens.cfg if backend.config is None else backend.config).to_dict()
-    parts = [str(backend.dtype), _select_settings(settings), _describe_adapters(backend.root)]
-    parts += [compute_checksum(tensor).hex() for tensor in _iterate_tensors(backend.root, all_buffers=True)]
-    return _hash(parts)
+class WeightsDigest:
+    """A digest of every weight, buffer and setting, which is computed again only after a sign of change.
+
+    The signs are each tensor's address and version counter, the adapters' state and the configuration.
+    A write through `.data` increments no counter, so one value of every row and column is compared too.
+    """
+
+    def __init__(self) -> None:
+        self._state: list = []
+        self._views: list[list[Tensor]] = []
+        self._samples: list[Tensor] = []
+        self._digest = ""
+
+    def get(self, backend: Backend, verify: bool) -> str:
+        config = backend.lens.cfg if backend.config is None else backend.config
+        modules = backend.list_modules()
+        tensors = [tensor for module in modules for tensor in list_own_tensors(module) if not tensor.is_meta]
+        state = [
+            [(get_address(tensor), tensor.is_inference() or tensor._version) for tensor in tensors],
+            describe_adapter_state(modules),
+            dict(vars(config)),
+        ]
+        views = self._views if state == self._state else _create_sample_views(tensors)
+        samples = [torch.cat(group).view(torch.uint8) for group in views]  # as bytes, so that NaN equals NaN
+        if verify or state != self._state or not all(map(torch.equal, samples, self._samples, strict=True)):
+            root = backend.root
+            parts = [str(backend.dtype), _select_settings(config.to_dict()), _describe_adapters(root)]
+            parts += [compute_checksum(tensor).hex() for tensor in _iterate_tensors(root, all_buffers=True)]
+            self._state, self._views, self._samples, self._digest = state, views, samples, _hash(parts)
+        return self._digest
+
+
+def _create_sample_views(tensors: list[Tensor]) -> list[list[Shaped[Tensor, " sample"]]]:
+    """Return a strided view of each distinct tensor, grouped by device and dtype."""
+    groups: dict[tuple, dict] = defaultdict(dict)
+    for tensor in tensors:
+        if type(tensor) in (nn.Parameter, Tensor) and tensor.numel():
+            tensor = torch.atleast_1d(tensor.detach().permute(tensor.dim_order()))
+            width = tensor.shape[-1]
+            # A stride that is coprime to the width reaches every column.
+            strides = range(min(width, tensor.numel() // width), 0, -1)
+            stride = next(stride for stride in strides if math.gcd(stride, width) == 1)
+            groups[tensor.device, tensor.dtype][tensor.data_ptr(), tensor.shape] = tensor.flatten()[::stride]
+    return [list(group.values()) for group in groups.values()]
 
 
 def compute_fingerprint(backend: Backend, specimen: Tokens) -> dict[str, Any]:
@@ -145,7 +191,11 @@ def _iterate_tensors(root: nn.Module, *, all_buffers: bool = False) -> Iterator[
             with _load_offloaded(module):
                 yield from module.parameters(recurse=False)
                 for name, buffer in module.named_buffers(recurse=False):
-                    if all_buffers or name not in module._non_persistent_buffers_set:
+                    # A dynamic rotary embedding replaces `inv_freq` according to the length of its input.
+                    is_dynamic = (
+                        hasattr(module, name.replace("inv_freq", "original_inv_freq")) and "inv_freq" in name
+                    )
+                    if name not in module._non_persistent_buffers_set or (all_buffers and not is_dynamic):
                         yield buffer
 
 

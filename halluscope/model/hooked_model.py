@@ -16,7 +16,7 @@ from halluscope.model.engine.backend import Backend
 from halluscope.model.engine.cache import FeatureCache
 from halluscope.model.engine.extraction import extract_features
 from halluscope.model.engine.features import LOOKBACK, RESID_MEAN, Features
-from halluscope.model.fingerprint import compute_digest
+from halluscope.model.fingerprint import WeightsDigest
 from halluscope.model.hooks import Hook
 from halluscope.model.interventions import create_steering
 from halluscope.model.loading import load_model, load_tokenizer, resolve_commit
@@ -89,6 +89,7 @@ class HookedModel:
         self.n_layers, self.n_heads = self.architecture.n_layers, self.architecture.n_heads
         self.d_model = self.architecture.d_model
         self._feature_cache: tuple[tuple, FeatureCache] | None = None
+        self._weights_digest = WeightsDigest()
 
     @property
     def backend(self) -> Backend:
@@ -210,6 +211,8 @@ class HookedModel:
             keep: With False, no cache is read or written.
         """
         texts = self.encode_many(load_examples(examples, labelled=False))
+        if keep:
+            self.get_weights_digest(verify=True)
         return self.read(
             texts, [features] if isinstance(features, Feature) else features, cache=cache, keep=keep
         )
@@ -228,12 +231,24 @@ class HookedModel:
             feature_cache = self.get_feature_cache(cache) if keep else FeatureCache()
             return extract_features(backend, feature_cache, texts, features, self.batch_tokens)
 
+    def get_weights_digest(self, *, verify: bool = False) -> str:
+        """Return a key that changes with the weights, the active adapter, the configuration and the dtype.
+
+        It is equal in every process, and a repeated call reads only a sample of the weights.
+
+        Args:
+            verify: Checksum all weights, which also detects a write to a single value through `.data`.
+        """
+        backend = self.backend
+        with backend.lock:
+            return self._weights_digest.get(backend, verify)
+
     def get_feature_cache(self, directory: str | Path | None = None) -> FeatureCache:
         """Return the cache of the current weights, or a temporary one while hooks change the model."""
         backend = self.backend
         if backend.active_edits or backend.has_user_hooks():
             return FeatureCache()
-        key = (compute_digest(backend), directory or self.cache)
+        key = (self.get_weights_digest(), directory or self.cache)
         if self._feature_cache is None or self._feature_cache[0] != key:
             self._feature_cache = (key, FeatureCache(*key))
         return self._feature_cache[1]

@@ -1,7 +1,7 @@
 """Copies of a `transformers` model that share its weights, so that the original is never changed."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,8 +20,9 @@ def copy_sharing_weights(model: Any, *, frozen: bool = False) -> Any:
     memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     for weight in model.parameters():
         is_plain = type(weight) is nn.Parameter  # a quantized weight is a subclass, with state of its own
+        # Unlike `.data`, `detach` shares the version counter, by which an in-place update is detected.
         memo[id(weight)] = (
-            nn.Parameter(weight.data, weight.requires_grad and not frozen) if is_plain else weight
+            nn.Parameter(weight.detach(), weight.requires_grad and not frozen) if is_plain else weight
         )
     for module in model.modules():
         offloaded = getattr(vars(module).get("_hf_hook"), "weights_map", None)
@@ -76,16 +77,28 @@ def is_library_hook(hook: Callable) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(_LIBRARY_MODULES)
 
 
+def list_own_tensors(module: nn.Module) -> list[Tensor]:
+    """Return the parameters and buffers of `module`, without those of its children."""
+    return [
+        tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None
+    ]
+
+
+def get_address(tensor: Tensor) -> int:
+    """A quantized tensor may be a wrapper that has no storage, and is identified by its `id`."""
+    return tensor.data_ptr() if type(tensor) in (nn.Parameter, Tensor) else id(tensor)
+
+
+def describe_adapter_state(modules: Iterable[nn.Module]) -> list:
+    """Return the active adapters and the scalings of each PEFT layer among `modules`."""
+    layers = [module for module in modules if hasattr(type(module), "adapter_layer_names")]
+    return [(get_active_adapters(layer), dict(getattr(layer, "scaling", {}))) for layer in layers]
+
+
 def describe_mutable_state(model: nn.Module) -> list:
     """Return a value that changes with whatever a copy would not follow: storage, hooks and adapters."""
-    tensors = [
-        tensor.data_ptr() if type(tensor) in (nn.Parameter, Tensor) else id(tensor)
-        for tensor in model.parameters()
-    ]
-    tables = [*(module._forward_hooks, module._forward_pre_hooks) for module in model.modules()]
-    hooks = [key for table in tables for key, hook in table.items() if not is_library_hook(hook)]
-    adapters = [
-        (get_active_adapters(layer), dict(getattr(layer, "scaling", {})))
-        for _, layer in iterate_adapter_layers(model)
-    ]
-    return [tensors, hooks, adapters]
+    modules = list(model.modules())
+    weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
+    tables = [*(module._forward_hooks, module._forward_pre_hooks) for module in modules]
+    hooks = [key for table in tables if table for key, hook in table.items() if not is_library_hook(hook)]
+    return [list(map(get_address, weights)), hooks, describe_adapter_state(modules)]

@@ -18,7 +18,6 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM
 
 from halluscope import HalluscopeError, HookedModel
-from halluscope.model.fingerprint import compute_digest
 from halluscope.model.loading import get_default_dtype
 from halluscope.model.record import create_model_record, load_matching_model
 
@@ -155,7 +154,7 @@ def test_a_model_that_is_partly_offloaded_gives_the_same_results(model, save_tin
     split = HookedModel(save_tiny_model("llama"), device_map=device_map)
     assert compute_max_error(split, model) < 1e-4
     assert accepts(split, model)
-    assert compute_digest(split.backend) == compute_digest(model.backend)
+    assert split.get_weights_digest() == model.get_weights_digest()
     assert split.backend.select_layout([10]) == {10: "fused"}
     direction = torch.arange(float(tiny.D_MODEL))
     assert (
