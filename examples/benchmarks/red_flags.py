@@ -23,8 +23,8 @@ from sae_lens import JumpReLUSAE, JumpReLUSAEConfig
 import halluscope as hs
 from halluscope.causal.attribution_patching import estimate_ablation_effects
 from halluscope.causal.preference import PairedAnswers, estimate_mean
-from halluscope.sae.ranking import build_design
-from halluscope.sae.statistics import compute_latent_effects
+from halluscope.red_flags.design import build_design
+from halluscope.red_flags.statistics import compute_latent_effects
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -9,7 +9,7 @@ from halluscope.causal.preference import PairedAnswers, estimate_mean
 from halluscope.errors import HalluscopeError
 from halluscope.progress import track_progress
 from halluscope.sae.dictionary import Dictionary
-from halluscope.sae.ranking import EncodedExamples
+from halluscope.sae.encoding import EncodedExamples
 
 
 def run_causal_test(

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from halluscope.data import load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Max
 from halluscope.model.hooks import Hook
 from halluscope.probes.base import OutOfFoldResult, TrainingSet
@@ -21,11 +21,11 @@ from halluscope.probes.dictionaries import get_candidate_features, select_best_l
 from halluscope.probes.logistic import LogisticProbe
 from halluscope.probes.protocols import FIRED_COLUMNS, TokenValues
 from halluscope.probes.solver import cross_fit
-from halluscope.red_flags.ranking import Ranking, build_ranking
+from halluscope.red_flags.ranking import SORT_KEYS, Direction, Ranking, build_ranking, select_top_latents
+from halluscope.red_flags.statistics import count_active_groups
 from halluscope.sae import Dictionary, load_dictionaries
+from halluscope.sae.dictionary import resolve_latents
 from halluscope.sae.encoding import build_latent_table, fit_max_norm, fit_preprocessing, get_chunk_size
-from halluscope.sae.ranking import SORT_KEYS, Direction, resolve_latents, select_top_latents
-from halluscope.sae.statistics import count_active_groups
 from halluscope.sae.training import train_dictionary
 from halluscope.sae.validation import require_integer
 lazy from halluscope.sae.pruning import prune_dictionary
@@ -139,20 +139,16 @@ class SAEProbe(LogisticProbe):
         if self._ranking is not None:
             return self._ranking.top(k, direction=direction, by=by)
         if by in ("mutual_information", "causal"):
-            raise HalluscopeError(f"by={by!r} requires examples. Use `detector.ranking(examples).top`.")
+            raise InputError(f"by={by!r} requires examples. Use `detector.ranking(examples).top`.")
         top = select_top_latents(self.table, k, direction, by)
         if len(top) > _SAVED_ROW_COUNT and self.health.latents.max() >= _MIN_PRUNED_SIZE:
-            raise HalluscopeError(
-                f"k must be at most {_SAVED_ROW_COUNT} for a saved large dictionary, got {k}."
-            )
+            raise InputError(f"k must be at most {_SAVED_ROW_COUNT} for a saved large dictionary, got {k}.")
         return top.reset_index(drop=True)
 
     def get_ranking(self, model: HookedModel, examples: Any, seed: int) -> Ranking:
         if examples is None:
             if self._ranking is None:
-                raise HalluscopeError(
-                    "A saved detector does not store its training examples. Pass `examples`."
-                )
+                raise InputError("A saved detector does not store its training examples. Pass `examples`.")
             return self._ranking
         examples, dictionaries = load_examples(examples).select_labelled(), self._get_largest_dictionaries()
         features = model.extract(examples, [dictionary.feature for dictionary in dictionaries])
@@ -204,7 +200,7 @@ class SAEProbe(LogisticProbe):
         spec = self._full_dictionaries or (self.dictionaries if self._sae_spec is None else self._sae_spec)
         self._full_dictionaries, self._sae_spec = load_dictionaries(spec, model), None
         if any(dictionary.retained_latents is not None for dictionary in self._full_dictionaries):
-            raise HalluscopeError(
+            raise InputError(
                 "Fitting requires the full dictionary, but a saved detector has only part of a large one. "
                 "Create a new Detector, and pass the original as `sae`."
             )

@@ -16,7 +16,7 @@ from halluscope.data import load_examples
 from halluscope.plots import Figure
 from halluscope.plots.latents import summarize_causal_test
 from halluscope.sae.dictionary import Dictionary
-from halluscope.sae.ranking import EncodedExamples, build_control_statistics, encode_examples
+from halluscope.sae.encoding import EncodedExamples, encode_examples
 from halluscope.sae.validation import require_finite, require_integer
 
 _EXAMPLE_COLUMNS = ["question", "answer", "hallucinated", "activation", "tokens", "activations", "context"]
@@ -181,3 +181,13 @@ class Latent:
             return self._decoder_row
         output_weights = self._encoded.model.lens.blocks[layer].attn.W_O.flatten(0, 1)
         return self._decoder_row @ output_weights[self.dictionary.input_slice].to(self._decoder_row)
+
+
+def build_control_statistics(encoded: EncodedExamples, table: pd.DataFrame) -> pd.DataFrame:
+    """Each latent's `mean_activation`, and whether the ranking `table` shows that it `is_label_related`."""
+    tokens, latents = encoded.activations.tokens, encoded.activations.latents
+    related_columns = table.index[(table.low > 0) | (table.high < 0) | (table.p_value < 0.05)]
+    return latents.assign(
+        mean_activation=abs(tokens).sum(0) / tokens.shape[0],
+        is_label_related=latents.index.isin(related_columns),
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,28 +13,40 @@ from halluscope.causal.attribution_patching import estimate_ablation_effects
 from halluscope.causal.interventions import LatentIntervention
 from halluscope.causal.preference import PairedAnswers, select_held_out
 from halluscope.data import Examples, load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Features, HookedModel, to_hooked_model
 from halluscope.plots import Figure, Labels
 from halluscope.progress import show_activity
-from halluscope.red_flags.latent import Latent
+from halluscope.red_flags.design import build_design
+from halluscope.red_flags.latent import Latent, build_control_statistics
 from halluscope.red_flags.replication import Replication, compare_effects, match_by_correlation
+from halluscope.red_flags.statistics import Design, compute_latent_effects
+from halluscope.red_flags.univariate_statistics import compute_class_statistics, compute_mutual_information
 from halluscope.sae import Dictionary, load_dictionaries
-from halluscope.sae.encoding import Activations, encode_features, fit_preprocessing, validate_reconstruction
-from halluscope.sae.ranking import (
-    Direction,
+from halluscope.sae.dictionary import resolve_latents
+from halluscope.sae.encoding import (
+    Activations,
     EncodedExamples,
-    build_control_statistics,
-    build_design,
-    build_ranking_table,
     encode_examples,
-    resolve_latents,
-    select_top_latents,
-    validate_selection,
+    encode_features,
+    fit_preprocessing,
+    validate_reconstruction,
 )
-from halluscope.sae.univariate_statistics import compute_mutual_information
-from halluscope.sae.validation import require_finite
+from halluscope.sae.validation import require_finite, require_integer
 
+Direction = Literal["hallucinated", "truthful"]
+SORT_KEYS = (
+    "effect",
+    "raw_effect",
+    "firing_rate",
+    "welch",
+    "mean_difference",
+    "mutual_information",
+    "causal",
+)
+_LEADING_COLUMNS = [
+    "dictionary", "latent", "effect", "q_value", "low", "high", "auroc", "rate_hallucinated", "rate_truthful",
+]  # fmt: skip
 _EXAMPLES_PER_LATENT = 3
 
 
@@ -127,7 +139,7 @@ class Ranking:
         """
         require_finite("value", value)
         if not (grouped := resolve_latents(self.dictionaries, latents)):
-            raise HalluscopeError("latents must have at least one latent, got none.")
+            raise InputError("latents must have at least one latent, got none.")
         statistics = build_control_statistics(self.encoded, self.table)
         return LatentIntervention(grouped, value, statistics, self.examples)
 
@@ -254,7 +266,7 @@ def match_latents(
     """
     for name, ranking in {"first": first, "second": second}.items():
         if not isinstance(ranking, Ranking):
-            raise HalluscopeError(f"{name} must be a Ranking, got {type(ranking).__name__}.")
+            raise InputError(f"{name} must be a Ranking, got {type(ranking).__name__}.")
     top, examples = select_top_latents(first.table, k, direction, "effect"), load_examples(examples)
     is_selection = examples.folds(2, first.seed) == 0
     peaks = []
@@ -284,3 +296,31 @@ def build_ranking(
             validate_reconstruction(dictionary, features)
     encoded = encode_examples(model, dictionaries, examples, features)
     return Ranking(build_ranking_table(encoded, design, seed), encoded, adjust_for, force_sae, seed)
+
+
+def build_ranking_table(encoded: EncodedExamples, design: Design, seed: int) -> pd.DataFrame:
+    """One row for each ranked latent, by descending effect. The index is its column in the activations."""
+    activations = encoded.activations
+    table = compute_latent_effects(activations, design, seed).join(activations.latents)
+    table = table.join(compute_class_statistics(activations.pooled, design.labels))
+    token_ids = sorted({*ids for ids in table.top_tokens})
+    token_text = dict(zip(token_ids, encoded.model.decode_tokens(token_ids), strict=True))
+    table["top_tokens"] = [[token_text[token_id] for token_id in ids] for ids in table.top_tokens]
+    table = table[[*_LEADING_COLUMNS, *table.columns.drop(_LEADING_COLUMNS)]]
+    return table.sort_values("effect", ascending=False, kind="stable")
+
+
+def validate_selection(k: int, direction: Direction, by: str) -> None:
+    require_integer("k", k, minimum=0)
+    if direction not in get_args(Direction):
+        raise InputError(f"direction must be 'hallucinated' or 'truthful', got {direction!r}.")
+    if by not in SORT_KEYS:
+        raise InputError(f"by must be one of {', '.join(SORT_KEYS)}, got {by!r}.")
+
+
+def select_top_latents(table: pd.DataFrame, k: int, direction: Direction, by: str) -> pd.DataFrame:
+    validate_selection(k, direction, by)
+    scores = table[by] if direction == "hallucinated" else -table[by]
+    if by == "effect":  # If the adjustment reverses the sign, an activation is evidence of the other class.
+        scores = scores[table.survives > 0]
+    return table.loc[scores[scores > 0].nlargest(k).index]

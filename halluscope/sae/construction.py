@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 lazy from sae_lens import SAE
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 PRUNED_TOPK = "halluscope_pruned_topk"
 # Each of these encodes tokens independently, and reconstructs its own input.
@@ -28,7 +28,7 @@ def validate_architecture(config: dict[str, Any]) -> None:
         reason = f"the supported architectures are {', '.join(SUPPORTED_ARCHITECTURES)}"
     else:
         return
-    raise HalluscopeError(f"Cannot use a dictionary with architecture {architecture!r}: {reason}.")
+    raise InputError(f"Cannot use a dictionary with architecture {architecture!r}: {reason}.")
 
 
 def split_metadata(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

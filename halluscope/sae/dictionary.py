@@ -4,15 +4,17 @@ import shutil
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, Signal
 from halluscope.model.hooks import HOOK_NAMES, Hook
 from halluscope.sae.hook_names import parse_hook_name
@@ -90,7 +92,7 @@ class Dictionary:
                 if self.retained_latents is None
                 else "a saved detector retains only the latents that it scores or lists"
             )
-            raise HalluscopeError(f"There is no latent {missing[0]} in {self.name}: {reason}.")
+            raise InputError(f"There is no latent {missing[0]} in {self.name}: {reason}.")
         return indices.searchsorted(latents).tolist()
 
     def preprocess(self, activations: Float[Tensor, "*token width"]) -> Float[Tensor, "*token d_in"]:
@@ -191,3 +193,51 @@ class Dictionary:
 def compute_max_norm(norms: Float[Tensor, " token"]) -> float:
     """The threshold that separates attention sinks from the other tokens of a data set."""
     return float(_OUTLIER_NORM_RATIO * norms.median())
+
+
+def resolve_latents(dictionaries: Sequence[Dictionary], latents: Any) -> dict[Dictionary, list[int]]:
+    """Group latent indices by dictionary.
+
+    Args:
+        dictionaries: The dictionaries that the latents may belong to.
+        latents: An index, a (dictionary, index) pair, a ranking row, or any collection of these.
+    """
+    if isinstance(latents, pd.DataFrame):
+        latents = [row for _, row in latents.iterrows()]
+    elif not np.iterable(latents) or isinstance(latents, str) or _parse_latent(latents):
+        latents = [latents]
+    grouped: dict[Dictionary, list[int]] = {}
+    for entry in latents:
+        if not (parsed := _parse_latent(entry)):
+            raise InputError(
+                f"A latent must be an integer, a (dictionary, integer) pair or a ranking row, got {entry!r}."
+            )
+        name, index = parsed
+        dictionary = find_dictionary(dictionaries, name)
+        dictionary.find_columns([index])
+        if index not in grouped.setdefault(dictionary, []):
+            grouped[dictionary].append(index)
+    return grouped
+
+
+def find_dictionary(dictionaries: Sequence[Dictionary], name: str | None) -> Dictionary:
+    by_name = {dictionary.name: dictionary for dictionary in dictionaries}
+    if name is None and len(by_name) > 1:
+        raise InputError(f"There are several dictionaries. Specify one of: {', '.join(by_name)}.")
+    if name is not None and name not in by_name:
+        raise InputError(f"dictionary must be one of {', '.join(by_name)}, got {name!r}.")
+    return dictionaries[0] if name is None else by_name[name]
+
+
+def _parse_latent(entry: Any) -> tuple[str | None, int] | None:
+    """The dictionary name and the index, or None if `entry` is not a single latent."""
+    match entry:
+        case bool():
+            return None
+        case Integral():
+            return None, int(entry)
+        case object(dictionary=str(name), latent=Integral() as index):
+            return name, int(index)
+        case {"dictionary": str(name), "latent": Integral() as index} | [str(name), Integral() as index]:
+            return name, int(index)
+    return None

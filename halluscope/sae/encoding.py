@@ -13,7 +13,7 @@ from scipy import sparse
 from torch import Tensor
 
 from halluscope.data import Examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import ModelMismatchError
 from halluscope.model import Features, HookedModel, plan_batches
 from halluscope.progress import track_progress
 from halluscope.sae.dictionary import Dictionary, compute_max_norm
@@ -55,6 +55,24 @@ class Activations:
             for rows in plan_batches(self.lengths, _BLOCK_TOKENS)
         ]
         return sparse.vstack(blocks, format="csr").tocsc()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EncodedExamples:
+    """Labeled examples with their latent activations, and the model and dictionaries that produced them."""
+
+    model: HookedModel
+    dictionaries: list[Dictionary]
+    examples: Examples
+    features: Features
+    activations: Activations
+    health: pd.DataFrame
+
+
+def encode_examples(
+    model: HookedModel, dictionaries: list[Dictionary], examples: Examples, features: Features
+) -> EncodedExamples:
+    return EncodedExamples(model, dictionaries, examples, features, *encode_features(dictionaries, features))
 
 
 def encode_features(
@@ -105,7 +123,9 @@ def fit_max_norm(dictionary: Dictionary, features: Features) -> Dictionary:
 
 
 def fit_preprocessing(dictionary: Dictionary, model: HookedModel, features: Features) -> Dictionary:
-    """Set `max_norm`. If the metadata omits the weight processing, choose the one that reconstructs best."""
+    """Fit what the metadata omits: `max_norm`, and the weight processing that reconstructs best."""
+    if dictionary.sae.cfg.metadata.max_norm is not None:
+        return replace(dictionary, max_norm=dictionary.sae.cfg.metadata.max_norm)
     if (
         dictionary.sae.cfg.metadata.model_from_pretrained_kwargs is None
         and dictionary.retained_latents is None
@@ -143,7 +163,7 @@ def validate_reconstruction(dictionary: Dictionary, features: Features) -> None:
     if metadata.prepend_bos:
         causes.append("it expects a BOS token or plain text (try template='plain')")
     causes.append("the model's weights were folded or centered differently")
-    raise HalluscopeError(
+    raise ModelMismatchError(
         f"The dictionary {dictionary.name} does not reconstruct this text: its explained variance is "
         f"{explained_variance:.2f}, and the minimum is {MIN_EXPLAINED_VARIANCE}. Likely causes: "
         f"{'; '.join(causes)}. To use it anyway, pass force_sae=True (--force-sae)."
@@ -181,10 +201,12 @@ def _encode_tokens(dictionary: Dictionary, features: Features) -> tuple[sparse.c
             is_inlier = ~dictionary.get_outlier_mask(inputs)
             codes, reconstruction = dictionary.reconstruct(chunk)
             squared_error += float((reconstruction - inputs)[is_inlier].square().sum())
-            inliers = inputs[is_inlier].cpu().double()
-            inlier_count += len(inliers)
-            input_sum += inliers.sum(0)
-            input_squares += float(inliers.square().sum())
+            if len(inliers := inputs[is_inlier]):
+                # Centered moments are exact enough in float32, so the inputs stay on the device.
+                variance, mean = torch.stack(torch.var_mean(inliers, dim=0, correction=0)).cpu().double()
+                inlier_count += len(inliers)
+                input_sum += len(inliers) * mean
+                input_squares += len(inliers) * float((variance + mean**2).sum())
             blocks.append(_convert_to_scipy(codes))
             progress.update(len(chunk))
     tokens = sparse.vstack(blocks, format="csr")

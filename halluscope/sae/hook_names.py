@@ -2,7 +2,7 @@
 
 import re
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.hooks import HOOK_NAMES
 
 # A TransformerLens hook name, or the path of a `transformers` module whose output is read.
@@ -26,7 +26,7 @@ def parse_hook_name(hook_name: str | None) -> tuple[str, int]:
     """Return the signal kind and the layer index."""
     match = _HOOK_PATTERN.fullmatch(hook_name or "")
     if not match or _KINDS_BY_SUFFIX.get(match["suffix"]) not in HOOK_NAMES:
-        raise HalluscopeError(
+        raise InputError(
             f"The dictionary's hook_name is {hook_name!r}. It must be a block's residual stream, MLP input "
             "or output, attention output or hook_z, such as 'blocks.6.hook_resid_post'."
         )

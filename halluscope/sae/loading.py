@@ -13,7 +13,7 @@ from torch import Tensor
 lazy from sae_lens import SAE, TrainingSAE
 lazy from sae_lens.loading import pretrained_sae_loaders as loaders
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import CheckpointError, HalluscopeError, InputError, ModelMismatchError
 from halluscope.model import HookedModel
 from halluscope.progress import show_activity
 from halluscope.sae.construction import build_sae, finalize_sae, split_metadata
@@ -45,7 +45,7 @@ def load_dictionaries(spec: Any, model: HookedModel) -> list[Dictionary]:
         dictionary.sae.to(model.device)
         dictionaries.append(dictionary)
     if not dictionaries:
-        raise HalluscopeError("sae must name at least one dictionary, got an empty list.")
+        raise InputError("sae must name at least one dictionary, got an empty list.")
     return dictionaries
 
 
@@ -67,8 +67,8 @@ def load_sae(source: Any) -> Any:
     except HalluscopeError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise HalluscopeError(f"Could not load the dictionary {source}: {error}") from None
-    raise HalluscopeError(
+        raise CheckpointError(f"Could not load the dictionary {source}: {error}") from None
+    raise InputError(
         f"{source!r} is not a dictionary. Pass a SAE-Lens or sparsify directory, 'release:id' or an SAE."
     )
 
@@ -94,7 +94,7 @@ def _is_release_pair(spec: Any) -> bool:
 
 def _load_directory(directory: Path) -> Any:
     if nested := sorted(path.parent.name for path in directory.glob(f"*/{_SPARSIFY_WEIGHTS}")):
-        raise HalluscopeError(f"{directory} is a sparsify run. Pass one of its subdirectories: {nested}.")
+        raise InputError(f"{directory} is a sparsify run. Pass one of its subdirectories: {nested}.")
     is_sparsify = (directory / _SPARSIFY_WEIGHTS).is_file()
     loader = loaders.sparsify_disk_loader if is_sparsify else loaders.sae_lens_disk_loader
     converter, metadata = _wrap_loader(loader)
@@ -126,7 +126,7 @@ def _wrap_loader(loader: Callable[..., tuple]) -> tuple[Callable[..., tuple], di
 def _create_dictionary(sae: Any, model: HookedModel) -> Dictionary:
     kind, layer = _validate_site(sae, model)
     processing = sae.cfg.metadata.model_from_pretrained_kwargs or {}
-    dictionary = Dictionary(sae, f"{kind}.{layer}")
+    dictionary = Dictionary(sae, f"{kind}.{layer}", max_norm=sae.cfg.metadata.max_norm)
     if kind == "z" and processing.get("fold_value_biases"):
         offset = compute_value_bias(model, layer, bool(processing.get("fold_ln")))
         return replace(dictionary, input_offset=offset)
@@ -140,20 +140,20 @@ def _validate_site(sae: Any, model: HookedModel) -> tuple[str, int]:
     kind, layer = parse_hook_name(metadata.hook_name)
     head = metadata.hook_head_index
     if head is not None and not (kind == "z" and 0 <= head < model.n_heads):
-        raise HalluscopeError(
+        raise InputError(
             f"hook_head_index requires hook_z and a head in [0, {model.n_heads}), "
             f"got {head} on {metadata.hook_name}."
         )
     head_count = model.n_heads if head is None else 1
     width = head_count * model.architecture.d_head if kind == "z" else model.d_model
     if layer >= model.n_layers or sae.cfg.d_in != width:
-        raise HalluscopeError(
+        raise ModelMismatchError(
             f"The dictionary reads {metadata.hook_name} at width {sae.cfg.d_in}, but {model.name} has "
             f"{model.n_layers} layers and width {width} there. It was trained on {metadata.model_name}."
         )
     post_norm = "ln2_post" if kind == "mlp_out" else "ln1_post"
     if is_module_output(metadata.hook_name) and hasattr(model.lens.blocks[layer], post_norm):
-        raise HalluscopeError(
+        raise InputError(
             f"The dictionary reads {metadata.hook_name}, which precedes {post_norm} in {model.name}. Only "
             f"the normalized output, blocks.{layer}.hook_{kind}, is supported."
         )

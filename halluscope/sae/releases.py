@@ -5,7 +5,7 @@ from typing import Any
 
 lazy from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import HookedModel
 from halluscope.progress import show_activity
 
@@ -33,7 +33,7 @@ def validate_release(release: str) -> None:
     """Reject a registered release of an unsupported kind before it is downloaded."""
     entry = get_pretrained_saes_directory().get(release)
     if entry and (kind := _find_unsupported_kind(entry)):
-        raise HalluscopeError(
+        raise InputError(
             f"The release {release!r} holds {kind} dictionaries, which are not supported. "
             f"Supported releases for its model: {', '.join(pretrained_releases(entry.model)) or 'none'}."
         )
