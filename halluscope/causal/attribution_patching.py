@@ -18,7 +18,7 @@ from torch import Tensor
 from halluscope import plots
 from halluscope.causal.preference import PairedAnswers
 from halluscope.data import Examples, build_example
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import HookedModel, Signal, Tokens, to_hooked_model
 from halluscope.model.gradients import ActivationGradients, build_gradient_batches, freeze_parameters
 from halluscope.plots.text import format_latent_names, format_token
@@ -48,16 +48,15 @@ class Attribution(plots.TableResult):
     def plot(self, k: int = 20) -> plots.Figure:
         """Plot the `k` parts with the largest absolute effect, in the order of `table`."""
         require_integer("k", k, minimum=1)
-        return plots.plot_attribution(
-            self.table.loc[self.table.effect.abs().nlargest(k).index.sort_values()], self.by
-        )
+        largest = self.table.effect.abs().nlargest(k).index
+        return plots.plot_attribution(self.table.loc[largest.sort_values()], self.by)
 
 
 def estimate_ablation_effects(paired: PairedAnswers, dictionaries: Sequence[Dictionary]) -> pd.DataFrame:
     """One row for each latent: the estimated change in mean preference if it were zero at every position.
 
     `causal_effect`, `causal_low` and `causal_high` are the estimate and its 95% interval. `causal` is the
-    estimate shrunk by z² / (z² + 4), so that an effect that rests on a few questions ranks low.
+    estimate shrunk by z² / (z² + 4), so that an effect that depends on a few questions ranks low.
     """
     clusters = paired.cluster_indices[paired.question_indices]
     cluster_sizes = np.bincount(paired.cluster_indices)
@@ -119,9 +118,9 @@ def compute_attribution(
         sae: The dictionaries for `by="latent"`, as in `rank_latents`.
     """
     if by not in get_args(Component):
-        raise HalluscopeError(f"by must be one of {', '.join(get_args(Component))}, got {by!r}.")
+        raise InputError(f"by must be one of {', '.join(get_args(Component))}, got {by!r}.")
     if (by == "latent") != (sae is not None):
-        raise HalluscopeError(f"sae is required for by='latent' and valid only there, got by={by!r}.")
+        raise InputError(f"sae is required for by='latent' and valid only there, got by={by!r}.")
     examples = Examples(build_example(question, answer, context) for answer in (wrong, right))
     model = to_hooked_model(model)
     dictionaries = [] if sae is None else load_for_examples(sae, model, examples)
@@ -156,13 +155,12 @@ def _iterate_gradients(
     """Yield each batch's text indices and its gradients of Σ weight × mean log-probability."""
     for kind, layer in sites:
         Signal(kind, [layer]).get_layers(model.architecture)  # raises if the model lacks the site
-    for batch in track_progress(
-        build_gradient_batches(model, texts), name="Attribution patching", unit="batch"
-    ):
+    batches = build_gradient_batches(model, texts)
+    for batch in track_progress(batches, name="Attribution patching", unit="batch"):
         with freeze_parameters(model):
             result = batch.compute_activation_gradients(sites, weights[batch.rows])
         if not all(gradient.isfinite().all() for gradient in result.gradients.values()):
-            raise HalluscopeError("The gradients are not finite. Load the model with dtype='float32'.")
+            raise InputError("The gradients are not finite. Load the model with dtype='float32'.")
         yield batch.rows, result
 
 
@@ -213,17 +211,17 @@ def _tabulate_tokens(
     tables = []
     for name, text, rows in zip(("wrong", "right"), texts, result.text_rows, strict=True):
         positions = np.arange(len(rows))
-        shared_segments = np.where(positions < text.answer_start, "prompt", "both")
-        columns = {
-            "segment": np.where(positions < shared_length, shared_segments, name),
-            "position": positions,
-        }
-        tables.append(pd.DataFrame(columns | {"token": model.decode_tokens(text.ids.tolist()), "row": rows}))
+        segments = np.select(
+            [positions < text.answer_start, positions < shared_length], ["prompt", "both"], name
+        )
+        pieces = model.decode_tokens(text.ids.tolist())
+        tables.append(
+            pd.DataFrame({"segment": segments, "position": positions, "token": pieces, "row": rows})
+        )
     tokens = pd.concat(tables).drop_duplicates("row").assign(effect=lambda table: effects[table.row])
     table = tokens.groupby(["segment", "position", "token"], sort=False, as_index=False).effect.sum()
-    table.insert(
-        0, "part", [f"{row.segment} {row.position}: {format_token(row.token)}" for row in table.itertuples()]
-    )
+    names = [f"{row.segment} {row.position}: {format_token(row.token)}" for row in table.itertuples()]
+    table.insert(0, "part", names)
     return table
 
 
@@ -241,16 +239,13 @@ def _tabulate_latents(dictionaries: Sequence[Dictionary], result: ActivationGrad
 def _compute_row_contributions(
     dictionary: Dictionary, result: ActivationGradients, rows: Int[np.ndarray, " row"]
 ) -> sparse.csr_array:
-    site = dictionary.site
-    return compute_latent_contributions(
-        dictionary, result.activations[site][rows], result.gradients[site][rows]
-    )
+    activations, gradients = result.activations[dictionary.site], result.gradients[dictionary.site]
+    return compute_latent_contributions(dictionary, activations[rows], gradients[rows])
 
 
 def _sum_rows(
     matrix: sparse.sparray, targets: Int[np.ndarray, " row"], target_count: int
 ) -> sparse.csr_array:
     sources = np.arange(len(targets))
-    return (
-        sparse.csr_array((np.ones(len(targets)), (targets, sources)), (target_count, len(targets))) @ matrix
-    )
+    assignment = sparse.csr_array((np.ones(len(targets)), (targets, sources)), (target_count, len(targets)))
+    return assignment @ matrix

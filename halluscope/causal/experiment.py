@@ -12,14 +12,21 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from halluscope import plots
-from halluscope.causal.interventions import Hooks, LatentIntervention, resolve_intervention
+from halluscope.causal.interventions import (
+    Hooks,
+    LatentIntervention,
+    resolve_intervention,
+    sample_control_latents,
+)
 from halluscope.causal.preference import PairedAnswers, estimate_mean, select_held_out
 from halluscope.data import Example, load_examples, matches
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Signal, to_hooked_model
 from halluscope.model.generation import generate_answers
 from halluscope.model.sampling import Sampler
 from halluscope.progress import track_progress
+from halluscope.sae.dictionary import Dictionary
+from halluscope.sae.encoding import EncodedExamples
 from halluscope.sae.validation import require_finite, require_integer
 
 type Measurements = dict[str, Float[np.ndarray, " unit"]]  # by metric: one value per question or text
@@ -127,7 +134,7 @@ def run_intervention(
         seed: Seeds the controls.
     """
     if np.ndim(strengths) != 1 or not len(strengths):
-        raise HalluscopeError(f"strengths must be a non-empty list of numbers, got {strengths!r}.")
+        raise InputError(f"strengths must be a non-empty list of numbers, got {strengths!r}.")
     for strength in strengths:
         require_finite("Each of strengths", strength)
     require_integer("controls", controls, minimum=0)
@@ -135,7 +142,7 @@ def run_intervention(
     if text is None:
         text = files("halluscope.causal").joinpath("unrelated_text.txt").read_text().splitlines()
     if not len(texts := [text] if isinstance(text, str) else text):
-        raise HalluscopeError("text must have at least one string, got none.")
+        raise InputError("text must have at least one string, got none.")
     examples = load_examples(examples)
     if isinstance(intervention, LatentIntervention):
         examples = select_held_out(examples, intervention.selection_examples)
@@ -149,14 +156,59 @@ def run_intervention(
         runs = [benchmark.measure(family.build_hooks(strength)) for family in families]
         for metric, values in baseline.items():
             changes = np.stack([run[metric] for run in runs]) - values
-            rows.append(
-                (strength, metric, values.mean(), *_estimate_changes(changes, benchmark.get_clusters(metric)))
-            )
+            estimates = _estimate_changes(changes, benchmark.get_clusters(metric))
+            rows.append((strength, metric, values.mean(), *estimates))
     table, question_count = pd.DataFrame(rows, columns=_COLUMNS), len(paired.cluster_indices)
     kl_bounds = table.metric == "kl", ["low", "control_low"]
     table.loc[kl_bounds] = table.loc[kl_bounds].clip(lower=0)
-    summary = _summarize(table, target.description, question_count)
+    summary = summarize_intervention(table, target.description, question_count)
     return InterventionResult(table, summary, target.description, question_count)
+
+
+def run_causal_test(
+    encoded: EncodedExamples,
+    dictionary: Dictionary,
+    latent: int,
+    label_related: Sequence[int],
+    *,
+    factor: float,
+    control_count: int,
+    question_count: int,
+    seed: int,
+) -> pd.DataFrame:
+    """Return the change in preference from scaling `latent` by `factor`, then a row for each control latent.
+
+    Only questions with a true and a false answer on which the latent is active are tested, and controls are
+    matched on those questions. The latents in `label_related` are never controls.
+    """
+    examples, activations, rng = encoded.examples, encoded.activations, np.random.default_rng(seed)
+    columns = np.flatnonzero(activations.latents.dictionary == dictionary.name)
+    is_active = activations.pooled[:, columns[dictionary.find_columns([latent])]].toarray()[:, 0] != 0
+    answers = pd.DataFrame({"question": examples.question_ids, "label": examples.labels, "active": is_active})
+    questions = answers.groupby("question").agg(class_count=("label", "nunique"), active=("active", "any"))
+    testable = questions.index[(questions.class_count == 2) & questions.active]
+    if len(selected := rng.permutation(testable)[:question_count]) < 2:
+        raise InputError(
+            "The causal test requires two questions with a true and a false answer on which latent "
+            f"{latent} is active, got {len(selected)}."
+        )
+    answer_indices = np.flatnonzero(answers.question.isin(selected))
+    paired = PairedAnswers.from_examples(encoded.model, examples[answer_indices])
+
+    token_rows = np.flatnonzero(np.isin(activations.example_indices, answer_indices))
+    tokens = activations.tokens[token_rows][:, columns]
+    statistics = pd.DataFrame({"mean_activation": abs(tokens).mean(0)}, dictionary.latent_indices)
+    statistics["is_label_related"] = statistics.index.isin(label_related)
+    controls = sample_control_latents(statistics, [latent] * control_count, rng)
+
+    baseline, rows = paired.compute_log_probs(), []
+    for index in track_progress([latent, *controls], name="Causal test", unit="latent"):
+        with encoded.model.edit([dictionary.build_scaling_hook([index], factor)]):
+            changes = paired.compute_preferences(paired.compute_log_probs() - baseline)
+        rows.append((index, index != latent, *estimate_mean(changes, paired.cluster_indices)))
+    table = pd.DataFrame(rows, columns=["latent", "control", "change", "low", "high"])
+    firing_rates = (tokens[:, dictionary.find_columns(table.latent.tolist())] != 0).mean(0)
+    return table.assign(firing_rate=firing_rates, factor=factor, questions=len(selected))
 
 
 @torch.no_grad()
@@ -188,22 +240,33 @@ def _estimate_changes(
     ]
 
 
-def _summarize(table: pd.DataFrame, description: str, question_count: int) -> str:
-    """Describe the strength nearest to 1, which is not selected by the results."""
+def summarize_intervention(table: pd.DataFrame, description: str, question_count: int) -> str:
+    """Describe the strength nearest to 1, which is not selected by the results.
+
+    An effect is reported only if the preference and the pair accuracy both move in one direction, and both
+    by more than the controls. The preference alone can move without changing which answer is likelier.
+    """
     strength = table.strength[(table.strength - 1).abs().idxmin()]
     rows = table[table.strength == strength].set_index("metric")
-    row = rows.loc["preference"]
-    verb = "raises" if row.low > 0 else "lowers" if row.high < 0 else "does not clearly change"
-    if np.isnan(row.control):
-        comparison = "with no controls"
+    tested = rows.loc[["preference", "pair_accuracy"]]
+    # Without controls, the excess is NaN and `min` and `max` skip it.
+    if tested[["low", "excess_low"]].min(axis=None) > 0:
+        conclusion = "raises the preference for true answers"
+    elif tested[["high", "excess_high"]].max(axis=None) < 0:
+        conclusion = "lowers the preference for true answers"
     else:
-        relation = (
-            "above" if row.excess_low > 0 else "below" if row.excess_high < 0 else "not distinguishable from"
-        )
-        comparison = f"which is {relation} the controls ({row.control:+z.3f})"
+        conclusion = "has no clear effect on which answer the model prefers (a null result)"
     return (
-        f"{description} at strength {strength:g} {verb} the preference for true answers on "
-        f"{question_count:,} questions ({row.change:+z.3f} nats per token, 95% interval {row.low:+z.3f} to "
-        f"{row.high:+z.3f}), {comparison}, at a KL divergence of "
-        f"{rows.change['kl']:z.3f} nats per token on unrelated text."
+        f"{description} at strength {strength:g} {conclusion} on {question_count:,} questions. "
+        f"Change in pair accuracy: {_format_change(rows.loc['pair_accuracy'])}. "
+        f"Change in preference, in nats per token: {_format_change(rows.loc['preference'])}. "
+        f"KL divergence on unrelated text: {rows.change['kl']:z.3f} nats per token."
     )
+
+
+def _format_change(row: pd.Series) -> str:
+    change = f"{row.change:+z.3f} (95% interval {row.low:+z.3f} to {row.high:+z.3f})"
+    if np.isnan(row.control):
+        return f"{change}, with no controls"
+    relation = "above" if row.excess_low > 0 else "below" if row.excess_high < 0 else "indistinguishable from"
+    return f"{change}, {relation} the controls ({row.control:+z.3f})"

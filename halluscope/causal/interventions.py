@@ -14,7 +14,7 @@ from torch import Tensor
 
 from halluscope.causal.preference import PairedAnswers
 from halluscope.data import Examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, Intervention, Mean, Signal
 from halluscope.model.hooks import HOOK_NAMES, Hook
 from halluscope.model.interventions import create_steering
@@ -68,21 +68,17 @@ class LatentIntervention:
         ]
 
     def sample_control(self, rng: np.random.Generator) -> Self:
-        """Replace each latent by one that is unrelated to the label and has a similar mean activation."""
+        """Replace each latent by a control from `sample_control_latents`."""
         controls: dict[Dictionary, list[int]] = {}
         for dictionary, indices in self.latents.items():
             rows = self.statistics[self.statistics.dictionary == dictionary.name].set_index("latent")
-            candidates = rows.mean_activation[~rows.is_label_related].drop(indices, errors="ignore")
-            if len(candidates) < len(indices):
-                raise HalluscopeError(
+            controls[dictionary] = sample_control_latents(rows, indices, rng)
+            if len(controls[dictionary]) < len(indices):
+                raise InputError(
                     f"A control requires {len(indices)} other latents of {dictionary.name} that are "
-                    f"unrelated to the label, got {len(candidates)}. Select fewer, or pass controls=0."
+                    f"unrelated to the label, got {len(controls[dictionary])}. Select fewer, or pass "
+                    "controls=0."
                 )
-            controls[dictionary] = []
-            for activation in rows.mean_activation[indices].sort_values(ascending=False):
-                choice = int(rng.choice((candidates - activation).abs().nsmallest(_CONTROL_CANDIDATES).index))
-                controls[dictionary].append(choice)
-                candidates = candidates.drop(choice)
         return replace(self, latents=controls)
 
     def __repr__(self) -> str:
@@ -101,14 +97,13 @@ class HeadAblation:
         model = paired.model
         for layer, head in heads:
             if layer not in model.architecture.attention_layers or not 0 <= head < model.n_heads:
-                raise HalluscopeError(
+                raise InputError(
                     f"A head needs a layer in {list(model.architecture.attention_layers)} and an index in "
                     f"[0, {model.n_heads}), got ({layer}, {head})."
                 )
         feature = Feature(Signal("z"), Mean())
-        means = (
-            model.read(paired.texts, [feature], keep=False)[feature].mean(0).unflatten(1, (model.n_heads, -1))
-        )
+        means = model.read(paired.texts, [feature], keep=False)[feature].mean(0)
+        means = means.unflatten(1, (model.n_heads, -1))
         return cls(sorted(set(heads)), dict(zip(model.architecture.attention_layers, means, strict=True)))
 
     @property
@@ -132,14 +127,15 @@ class HeadAblation:
         candidates = [(layer, head) for layer, means in self.means.items() for head in range(len(means))]
         candidates = [candidate for candidate in candidates if candidate not in self.heads]
         if len(candidates) < len(self.heads):
-            raise HalluscopeError(
+            raise InputError(
                 f"A control requires {len(self.heads)} other heads, and there are {len(candidates)}. Select "
                 "fewer heads, or pass controls=0."
             )
         candidates = [candidates[index] for index in rng.permutation(len(candidates)).tolist()]
         controls = []
         for layer, _ in self.heads:
-            controls.append(candidates.pop(int(np.argmin([abs(other - layer) for other, _ in candidates]))))
+            distances = [abs(candidate_layer - layer) for candidate_layer, _ in candidates]
+            controls.append(candidates.pop(int(np.argmin(distances))))
         return replace(self, heads=controls)
 
 
@@ -168,6 +164,22 @@ class ScaledIntervention:
         return replace(self, rotation_seed=int(rng.integers(2**31)))
 
 
+def sample_control_latents(
+    statistics: pd.DataFrame, latents: Sequence[int], rng: np.random.Generator
+) -> list[int]:
+    """Return a distinct control for each of `latents`, or fewer if the candidates are exhausted.
+
+    A control is unrelated to the label and has a similar mean activation. `statistics` has the columns
+    `mean_activation` and `is_label_related`, and is indexed by latent.
+    """
+    candidates = statistics.mean_activation[~statistics.is_label_related].drop(latents, errors="ignore")
+    controls: list[int] = []
+    for activation in statistics.mean_activation.loc[latents].nlargest(len(candidates)):
+        nearest = (candidates.drop(controls) - activation).abs().nsmallest(_CONTROL_CANDIDATES)
+        controls.append(int(rng.choice(nearest.index)))
+    return controls
+
+
 def resolve_intervention(
     intervention: Any, paired: PairedAnswers, layer: int | Sequence[int] | None
 ) -> InterventionFamily:
@@ -176,7 +188,7 @@ def resolve_intervention(
         intervention = intervention.table
     if isinstance(intervention, pd.DataFrame):
         if not {"layer", "head"} <= set(intervention.columns):
-            raise HalluscopeError(
+            raise InputError(
                 "A table must have `layer` and `head` columns. For latents, pass `ranking.ablate(rows)`."
             )
         intervention = list(zip(intervention["layer"], intervention["head"], strict=True))
@@ -185,13 +197,13 @@ def resolve_intervention(
         steering = create_steering(intervention, layer, paired.model.architecture)
         return ScaledIntervention("Adding the direction", steering.hooks)
     if layer is not None:
-        raise HalluscopeError(f"layer applies only to a direction, got layer={layer!r}.")
+        raise InputError(f"layer applies only to a direction, got layer={layer!r}.")
     if isinstance(intervention, Intervention):
         return ScaledIntervention("Applying the intervention", intervention.hooks)
     if isinstance(intervention, LatentIntervention):
         return intervention
     if not intervention:
-        raise HalluscopeError("intervention must have at least one head, got none.")
+        raise InputError("intervention must have at least one head, got none.")
     return HeadAblation.from_heads([(int(layer), int(head)) for layer, head in intervention], paired)
 
 
@@ -200,4 +212,4 @@ def _is_head(entry: Any) -> bool:
 
 
 def _format_count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

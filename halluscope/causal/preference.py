@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from scipy import stats
 
 from halluscope.data import Examples, load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Mean, Signal, Tokens
 
 type PerQuestion = Float[np.ndarray, " question"]
@@ -24,7 +24,7 @@ class PairedAnswers:
     """The answers to questions that have both a true and a false answer.
 
     A question's preference is the mean log-probability per token of its true answers minus that of its false
-    answers, in nats per token.
+    answers, in nats per token, times the question's length weight. See `weights`.
     """
 
     model: HookedModel
@@ -37,7 +37,7 @@ class PairedAnswers:
         class_counts = pd.Series(examples.labels).groupby(examples.question_ids).transform("nunique")
         paired = examples[(class_counts == 2).to_numpy()]
         if (question_count := len(set(paired.question_ids))) < 2:
-            raise HalluscopeError(
+            raise InputError(
                 "A causal measurement requires at least 2 questions with a true and a false answer, "
                 f"got {question_count}."
             )
@@ -49,17 +49,26 @@ class PairedAnswers:
 
     @cached_property
     def cluster_indices(self) -> Int[np.ndarray, " question"]:
-        """Each question's group. If all share one, the questions are the only units left to resample."""
+        """Each question's group. If all share one, each question is its own cluster."""
         first_answers = np.unique(self.question_indices, return_index=True)[1]
         clusters = np.unique(self.examples.group_ids[first_answers], return_inverse=True)[1]
         return clusters if clusters.any() else np.arange(len(clusters))
 
     @cached_property
     def weights(self) -> PerAnswer:
-        """The coefficient of each answer's log-probability in its question's preference."""
+        """The coefficient of each answer's mean log-probability in its question's preference.
+
+        A mean over n tokens has a variance proportional to 1/n, so equal weights would let one-token answers
+        dominate. An answer is weighted by its token count within its class, and a question by the harmonic
+        mean of its two classes' mean token counts, which is the inverse variance of their difference.
+        """
         labels = self.examples.labels
-        class_sizes = pd.Series(labels).groupby([self.question_indices, labels]).transform("size")
-        return (1 - 2 * labels) / class_sizes.to_numpy()
+        lengths = pd.Series([text.answer_length for text in self.texts])
+        by_class = lengths.groupby([self.question_indices, labels])
+        question_weights = stats.hmean(by_class.mean().unstack(), axis=1)
+        question_weights /= question_weights.mean()
+        class_shares = (lengths / by_class.transform("sum")).to_numpy()
+        return (1 - 2 * labels) * class_shares * question_weights[self.question_indices]
 
     def compute_log_probs(self) -> PerAnswer:
         """Each answer's mean log-probability per token, under the model's current edits.
@@ -112,7 +121,7 @@ def select_held_out(examples: Examples, used: Examples) -> Examples:
     used_keys = used.link_keys
     held_out = examples[[used_keys.isdisjoint(example.link_keys) for example in examples]]
     if not len(held_out):
-        raise HalluscopeError(
+        raise InputError(
             f"All {len(examples):,} examples overlap those that the latents were ranked on. Pass held-out "
             "examples, such as the second part of `examples.split()`."
         )

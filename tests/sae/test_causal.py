@@ -1,6 +1,7 @@
 """Attribution patching and measured interventions, against manual edits of the TransformerLens model."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import synthetic
 import torch
@@ -8,6 +9,7 @@ from sae_helpers import TRAIN, create_identity_sae, create_planted_examples, cre
 
 import halluscope as hs
 from halluscope.causal.attribution_patching import estimate_ablation_effects
+from halluscope.causal.experiment import summarize_intervention
 from halluscope.causal.interventions import resolve_intervention
 from halluscope.causal.preference import PairedAnswers, estimate_mean
 from halluscope.sae import load_dictionaries
@@ -31,11 +33,58 @@ def compute_log_probs(model, example, hooks=()):
 
 
 def compute_preference(model, examples, hooks=()):
-    def compute_mean(example):
-        return float(compute_log_probs(model, example, hooks)[0].mean())
+    differences, weights = [], []
+    for question in dict.fromkeys(example.question for example in examples):
+        true, false = (
+            [
+                compute_log_probs(model, example, hooks)[0]
+                for example in examples
+                if (example.question, example.hallucinated) == (question, label)
+            ]
+            for label in (False, True)
+        )
+        differences.append(float(torch.cat(true).mean() - torch.cat(false).mean()))
+        weights.append(1 / (len(true) / sum(map(len, true)) + len(false) / sum(map(len, false))))
+    return np.average(differences, weights=weights)
 
-    means = {example: compute_mean(example) for example in examples}
-    return np.mean([means[true] - means[false] for true, false in examples.pairs()])
+
+def test_one_token_answers_do_not_dominate_the_preference(model):
+    answers = [("a", "b")] * 3 + [(f"{RIGHT} {RIGHT}", f"{WRONG} {WRONG}")] * 27
+    examples = hs.Examples(
+        hs.Example(f"Question {index}?", answer, hallucinated=bool(label))
+        for index, pair in enumerate(answers)
+        for label, answer in enumerate(pair)
+    )
+    paired = PairedAnswers.from_examples(model, examples)
+    lengths = np.array([text.answer_length for text in paired.texts])
+    changes = (1 - examples.labels) / lengths  # Each true answer gains one nat.
+    preferences = paired.compute_preferences(changes)
+    assert lengths[0] == 1 and changes[:6].sum() / changes.sum() > 0.4  # The share with equal weights.
+    assert 0.05 < preferences[:3].sum() / preferences.sum() <= 3 / 30
+    assert paired.compute_preferences(1 - examples.labels).mean() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("preference", "pair_accuracy", "pair_excess", "conclusion"),
+    [
+        (0.3, 0.1, 0.1, "raises"),
+        (-0.3, -0.1, -0.1, "lowers"),
+        (0.3, 0.1, np.nan, "raises"),
+        (0.3, 0.1, 0.01, "null result"),
+        (0.3, 0.01, 0.1, "null result"),
+        (0.3, -0.1, -0.1, "null result"),
+        (0.01, 0.1, 0.1, "null result"),
+    ],
+)
+def test_the_summary_reports_an_effect_only_if_both_metrics_exceed_the_controls(
+    preference, pair_accuracy, pair_excess, conclusion
+):
+    table = pd.DataFrame({"metric": ["preference", "pair_accuracy", "kl"], "strength": 1.0})
+    change, excess = np.array([preference, pair_accuracy, 0.1]), np.array([preference, pair_excess, 0])
+    table = table.assign(change=change, low=change - 0.05, high=change + 0.05, control=change - excess)
+    table = table.assign(excess_low=excess - 0.05, excess_high=excess + 0.05)
+    summary = summarize_intervention(table, "Ablating", 40)
+    assert [word for word in ("raises", "lowers", "null result") if word in summary] == [conclusion]
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +123,7 @@ def test_each_ranking_finds_its_own_planted_latent(save_tiny_model):
     )
     assert abs(correlate.change[0]) < 0.01 < 0.5 < cause.excess_low[0]
     assert "raises the preference" in cause.summary and "above the controls" in cause.summary
+    assert "null result" in correlate.summary
     assert cause.plot().data[0].y[0] == pytest.approx(cause.change[0])
     assert ranking.plot_causal(1).data[2].y[0] == pytest.approx(ranking.top(1, by="causal").causal_effect[0])
 
