@@ -3,8 +3,14 @@
 from halluscope.data.claims import is_refusal
 from halluscope.data.dataset import Examples, Pair
 from halluscope.data.example import Example, check_example
-from halluscope.data.io.loading import InputRow, build_example, load_examples, read_rows
-from halluscope.data.io.questions import Question, load_questions
+from halluscope.data.io.loading import (
+    InputRow,
+    Question,
+    build_example,
+    load_examples,
+    load_questions,
+    read_rows,
+)
 from halluscope.data.io.writer import RowWriter
 from halluscope.data.matching import has_negation, matches
 

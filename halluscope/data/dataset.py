@@ -24,7 +24,7 @@ from halluscope.data.splits import (
     factorize,
     select_rule,
 )
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 _CLASS_NAMES = ("truthful", "hallucinated")
 
@@ -51,7 +51,7 @@ class Examples(Sequence[Example]):
         self._rows, self.dropped, self.rule = tuple(examples), dropped, rule
         for row in self._rows:
             if not isinstance(row, Example):
-                raise HalluscopeError(
+                raise InputError(
                     f"Examples holds Example objects, not {type(row).__name__}. Use load_examples."
                 )
 
@@ -69,7 +69,7 @@ class Examples(Sequence[Example]):
         if isinstance(index, int | np.integer):
             return self._rows[index]
         if isinstance(index, str):
-            raise HalluscopeError(f"Examples are indexed by row. For a column, use .to_pandas()[{index!r}].")
+            raise InputError(f"Examples are indexed by row. For a column, use .to_pandas()[{index!r}].")
         if isinstance(index, slice):
             return Examples(self._rows[index], rule=self.rule)
         indices = np.arange(len(self))[np.asarray(index)] if len(index) else np.arange(0)
@@ -124,7 +124,7 @@ class Examples(Sequence[Example]):
             seed: The seed of the assignment.
         """
         if not 0 <= test_size < 1:
-            raise HalluscopeError(f"test_size must be a fraction in [0, 1), got {test_size}.")
+            raise InputError(f"test_size must be a fraction in [0, 1), got {test_size}.")
         if test_size == 0:
             return self[:], Examples()
         rule, group_ids = self._select_rule(HOLDOUT)
@@ -139,7 +139,7 @@ class Examples(Sequence[Example]):
             seed: The seed of the assignment.
         """
         if k < 2:
-            raise HalluscopeError(f"Cross-validation needs at least 2 folds, got {k}.")
+            raise InputError(f"Cross-validation needs at least 2 folds, got {k}.")
         return assign_stratified_groups(self.group_ids, self.labels, [1 / k] * k, seed)
 
     def split_folds(self, k: int = 5, seed: int = 0) -> list[tuple[Examples, Examples]]:
@@ -151,10 +151,10 @@ class Examples(Sequence[Example]):
         """Return the rows that have a label. Both classes must be among them."""
         labels = self.labels
         if np.isnan(labels).all():
-            raise HalluscopeError("The examples have no labels. Add a column named `hallucinated`.")
+            raise InputError("The examples have no labels. Add a column named `hallucinated`.")
         for label, name in enumerate(_CLASS_NAMES):
             if label not in labels:
-                raise HalluscopeError(
+                raise InputError(
                     f"There is only one class: none of the {len(self):,} examples is {name}."
                 )
         return self[~np.isnan(labels)] if np.isnan(labels).any() else self
@@ -165,7 +165,7 @@ class Examples(Sequence[Example]):
         folds = labelled.folds(5, seed)
         for label, name in enumerate(_CLASS_NAMES):
             if (fold_count := len(set(folds[labelled.labels == label]))) < 3:
-                raise HalluscopeError(
+                raise InputError(
                     f"Too few questions have a {name} answer: cross-validation needs them in at least 3 of "
                     f"its 5 folds, and they are in {fold_count}."
                 )

@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from halluscope.data.keys import compute_text_key, hash_values
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 MAX_CHARACTERS = 1_000_000  # Per example: about 250,000 tokens.
 ROLES = ("user", "assistant", "system", "tool")
@@ -37,7 +37,7 @@ class Example:
         extra: The other columns of the input.
         where: The location in the input, for error messages.
         passage_spans: The `[start, end)` range in `context` of each passage that the loader joined.
-            If it is empty, `context` is one passage.
+            A blank passage has an empty range. If there is no range, `context` is one passage.
     """
 
     question: str
@@ -107,7 +107,7 @@ def example_to_row(example: Example) -> dict[str, Any]:
 
 
 def check_example(example: Example, *, answered: bool = True) -> None:
-    """Raise a `HalluscopeError` that names the cause and the row if `example` is invalid.
+    """Raise an `InputError` that names the cause and the row if `example` is invalid.
 
     Args:
         example: The example to validate.
@@ -115,7 +115,7 @@ def check_example(example: Example, *, answered: bool = True) -> None:
             a context instead of an answer.
     """
     if error := _find_text_error(example, answered) or _find_label_error(example):
-        raise HalluscopeError(f"{example.where}: {error}" if example.where else error)
+        raise InputError(f"{example.where}: {error}" if example.where else error)
 
 
 def _find_text_error(example: Example, answered: bool) -> str | None:

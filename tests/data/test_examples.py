@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halluscope.data import Example, Examples, check_example, load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 quick_settings = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -49,7 +49,7 @@ def test_a_hallucinated_answer_without_ranges_is_not_annotated_as_clean():
 )
 def test_an_invalid_example_is_refused_with_its_cause_and_row(fields, cause):
     example = Example(**{"question": "q", "answer": "answer", "where": "row 3 of x.csv"} | fields)
-    with pytest.raises(HalluscopeError, match=f"^row 3 of x.csv: .*{cause}"):
+    with pytest.raises(InputError, match=f"^row 3 of x.csv: .*{cause}"):
         check_example(example)
 
 
@@ -154,7 +154,7 @@ def test_the_test_set_does_not_favor_questions_with_few_answers():
     ],
 )
 def test_an_impossible_split_names_the_cause(call, cause):
-    with pytest.raises(HalluscopeError, match=cause):
+    with pytest.raises(InputError, match=cause):
         call()
 
 

@@ -14,7 +14,7 @@ from openpyxl import Workbook
 
 from halluscope.data import Example, Examples, load_examples, read_rows
 from halluscope.data.io import files
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 ROWS = [
     {"question": "Who, then?", "answer": "007", "hallucinated": False},
@@ -93,7 +93,7 @@ def test_a_workbook_is_read_from_the_sheet_with_known_columns(tmp_path):
 def test_examples_on_two_sheets_are_ambiguous(tmp_path):
     table = [["question", "answer"], ["q", "a"]]
     write_workbook(tmp_path / "a.xlsx", train=table, test=table)
-    with pytest.raises(HalluscopeError, match="several sheets: 'train', 'test'"):
+    with pytest.raises(InputError, match="several sheets: 'train', 'test'"):
         load_examples(tmp_path / "a.xlsx")
 
 
@@ -108,7 +108,7 @@ def test_numbers_in_a_workbook_read_as_they_are_shown(tmp_path):
 
 def test_an_answer_that_excel_turned_into_a_date_is_refused(tmp_path):
     write_workbook(tmp_path / "a.xlsx", data=[["question", "answer"], ["Half?", datetime(2024, 1, 2)]])
-    with pytest.raises(HalluscopeError, match="row 2 of a.xlsx: the answer must be text, not datetime"):
+    with pytest.raises(InputError, match="row 2 of a.xlsx: the answer must be text, not datetime"):
         load_examples(tmp_path / "a.xlsx")
 
 
@@ -135,22 +135,22 @@ INVALID_FILES = {
 @pytest.mark.parametrize("name", INVALID_FILES)
 def test_an_invalid_file_is_refused_with_the_cause(write_file, name):
     content, cause = INVALID_FILES[name]
-    with pytest.raises(HalluscopeError, match=cause):
+    with pytest.raises(InputError, match=cause):
         load_examples(write_file(name, content))
 
 
 def test_a_missing_file_or_a_plain_directory_is_named(tmp_path):
-    with pytest.raises(HalluscopeError, match="no file .*nothing.csv"):
+    with pytest.raises(InputError, match="no file .*nothing.csv"):
         load_examples(tmp_path / "nothing.csv")
-    with pytest.raises(HalluscopeError, match="is a directory"):
+    with pytest.raises(InputError, match="is a directory"):
         load_examples(tmp_path)
 
 
 def test_a_file_over_the_size_limit_is_refused_unless_it_streams(write_file, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 10)
-    with pytest.raises(HalluscopeError, match="over the limit"):
+    with pytest.raises(InputError, match="over the limit"):
         load_examples(write_file("a.csv", CSV))
-    with pytest.raises(HalluscopeError, match="over the limit"):
+    with pytest.raises(InputError, match="over the limit"):
         read_rows(write_file("a.json", json.dumps(ROWS)))
     assert len(list(read_rows(write_file("a.jsonl", LINES)))) == 4
 
@@ -177,23 +177,23 @@ def test_a_compressed_file_reads_as_the_plain_one(write_file, suffix, module):
     for name in ("clean.csv", "lines.jsonl", "wrapped.json"):
         content = module.compress(EQUIVALENT_FILES[name].encode())
         assert load_examples(write_file(f"{name}.{suffix}", content)) == EXPECTED
-        with pytest.raises(HalluscopeError, match="Cannot read"):
+        with pytest.raises(InputError, match="Cannot read"):
             load_examples(write_file(f"{name}.{suffix}", content[:-9]))
 
 
 def test_the_size_limit_applies_after_decompression(write_file, monkeypatch):
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 2000)
-    with pytest.raises(HalluscopeError, match="over the limit"):
+    with pytest.raises(InputError, match="over the limit"):
         load_examples(write_file("a.jsonl.gz", gzip.compress(LINES.encode() * 100)))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_read_only_when_it_is_named(write_file, encoding):
     path = write_file("a.txt", CSV.encode(encoding))
-    with pytest.raises(HalluscopeError, match="--encoding"):
+    with pytest.raises(InputError, match="--encoding"):
         load_examples(path)
     assert load_examples([path, "starter"], encoding=encoding)[:4] == EXPECTED
-    with pytest.raises(HalluscopeError, match="unknown encoding"):
+    with pytest.raises(InputError, match="unknown encoding"):
         load_examples(path, encoding="unknown")
 
 
@@ -219,5 +219,5 @@ def test_split_selects_a_sheet_or_a_part_and_applies_to_nothing_else(write_file,
     assert load_examples(tmp_path / "a.xlsx", split="test")[0].answer == "test"
     parts = {"summary": {"count": 4}, "train": ROWS[:1], "test": ROWS}
     assert load_examples(write_file("a.json", json.dumps(parts)), split="test") == EXPECTED
-    with pytest.raises(HalluscopeError, match="does not apply"):
+    with pytest.raises(InputError, match="does not apply"):
         load_examples(write_file("a.csv", CSV), split="test")

@@ -3,12 +3,17 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from halluscope.data import matches
+from halluscope.data import load_examples, load_questions, matches
 from halluscope.data.builtin import general
 from halluscope.evaluation.baselines import Baselines
 
 FACTS = general.load_fact_pairs()
 WRITTEN = FACTS + general.load_passage_pairs() + general.load_nonexistent_pairs()
+
+
+def test_the_written_answers_load_by_name():
+    assert load_examples("general") == WRITTEN and load_questions("general")[0].references
+    assert load_examples(["General", "starter"]) == WRITTEN + load_examples("starter")
 
 
 def test_folds_keep_each_of_at_least_twenty_domains_whole():

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from halluscope.data import load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 ROWS = [{"category": "Sky", "question": "q", "correct_answers": ["a; b"], "incorrect_answers": ["c", "d"]}]
 CARD = """---
@@ -55,7 +55,7 @@ def test_a_hub_id_is_loaded_with_its_config_and_split(hub_calls):
 
 def test_a_missing_file_is_not_requested_from_the_hub(hub_calls):
     for name in ("data/answers.csv", "data/answers.jsonl.gz", "answers", "./data/answers"):
-        with pytest.raises(HalluscopeError, match="There is no file"):
+        with pytest.raises(InputError, match="There is no file"):
             load_examples(name)
     assert not hub_calls
 
@@ -65,7 +65,7 @@ def test_an_unreachable_hub_is_reported_with_the_file_to_pass(monkeypatch):
         raise ConnectionError("unreachable")
 
     monkeypatch.setattr(datasets, "load_dataset", raise_connection_error)
-    with pytest.raises(HalluscopeError, match="unreachable\n.*TruthfulQA.csv.*pass that file"):
+    with pytest.raises(InputError, match="unreachable\n.*TruthfulQA.csv.*pass that file"):
         load_examples("truthfulqa")
 
 
@@ -77,9 +77,9 @@ def test_a_saved_dataset_loads_and_several_splits_need_a_choice(tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "two")
     assert load_examples(tmp_path / "one")[0].answer == "train"
     assert load_examples(tmp_path / "two", split="test")[0].answer == "test"
-    with pytest.raises(HalluscopeError, match="several splits: 'train', 'test'.*--split"):
+    with pytest.raises(InputError, match="several splits: 'train', 'test'.*--split"):
         load_examples(tmp_path / "two")
-    with pytest.raises(HalluscopeError, match="has no 'dev' among its splits"):
+    with pytest.raises(InputError, match="has no 'dev' among its splits"):
         load_examples(tmp_path / "two", split="dev")
-    with pytest.raises(HalluscopeError, match="--split test does not apply"):
+    with pytest.raises(InputError, match="--split test does not apply"):
         load_examples(tmp_path / "one", split="test")

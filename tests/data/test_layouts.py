@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from halluscope.data import Example, Examples, load_examples, read_rows
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 QA = {"question": "q", "answer": "answer"}
 
@@ -83,13 +83,13 @@ def test_labels_in_words_need_no_option():
     ],
 )
 def test_an_ambiguous_row_or_option_is_never_guessed(row, options, cause):
-    with pytest.raises(HalluscopeError, match=cause):
+    with pytest.raises(InputError, match=cause):
         load_examples([QA | row], **options)
 
 
 def test_one_error_reports_each_kind_of_problem_and_the_total():
     rows = [QA, QA | {"answer": ""}, QA | {"answer": None}, {"answer": "a"}]
-    with pytest.raises(HalluscopeError, match="row 2 .*empty.\nrow 4 .*no question column.*\nIn all, 3 rows"):
+    with pytest.raises(InputError, match="row 2 .*empty.\nrow 4 .*no question column.*\nIn all, 3 rows"):
         load_examples(rows)
 
 
@@ -103,7 +103,7 @@ def test_the_field_name_precedes_an_alias_and_a_mapping_precedes_both():
 
 
 def test_a_row_without_the_mapped_column_does_not_fall_back_to_another():
-    with pytest.raises(HalluscopeError, match="row 2 .*no answer column"):
+    with pytest.raises(InputError, match="row 2 .*no answer column"):
         load_examples([QA | {"reply": "r"}, QA], columns={"answer": "reply"})
 
 
@@ -138,7 +138,7 @@ def test_lists_of_answers_drop_duplicates_and_count_contradictions():
 def test_a_truthful_and_a_hallucinated_answer_make_a_pair(names):
     examples = load_examples([{"knowledge": "k", "question": "q", names[0]: "a; b", names[1]: "c"}])
     assert examples.pairs() == [(Example("q", "a; b", "k", False), Example("q", "c", "k", True))]
-    with pytest.raises(HalluscopeError, match=f"no answer in column '{names[1]}'"):
+    with pytest.raises(InputError, match=f"no answer in column '{names[1]}'"):
         load_examples([{"question": "q", names[0]: "a", names[1]: " "}])
 
 
@@ -177,7 +177,7 @@ def test_a_chat_may_have_its_answer_in_another_column():
     ],
 )
 def test_a_chat_that_cannot_be_scored_names_the_cause(chat, cause):
-    with pytest.raises(HalluscopeError, match=f"row 1 .*{cause}"):
+    with pytest.raises(InputError, match=f"row 1 .*{cause}"):
         load_examples([{"messages": chat}])
 
 
@@ -188,10 +188,10 @@ def test_streaming_keeps_invalid_rows_in_position_and_ignores_labels(tmp_path):
     input_row, results = zip(*read_rows(path), strict=True)
     assert list(input_row) == [{}, *rows]
     assert [type(result) for result in results] == [
-        HalluscopeError,
-        HalluscopeError,
+        InputError,
+        InputError,
         Example,
-        HalluscopeError,
+        InputError,
     ]
     assert str(results[3]) == "row 4 of a.jsonl: the answer is empty."
 
@@ -203,7 +203,7 @@ def test_streaming_reads_at_most_the_preview_ahead():
 
 
 def test_streaming_reports_a_wrong_layout_immediately():
-    with pytest.raises(HalluscopeError, match="no answer column"):
+    with pytest.raises(InputError, match="no answer column"):
         read_rows([{"question": "q", "text": "a"}] * 3)
 
 

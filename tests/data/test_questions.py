@@ -9,7 +9,7 @@ from halluscope.data import (
     load_questions,
     matches,
 )
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_chat_that_ends_with_a_user_turn_is_a_question():
 
 
 def test_an_empty_question_is_refused_with_its_row():
-    with pytest.raises(HalluscopeError, match="row 2 .*question is empty"):
+    with pytest.raises(InputError, match="row 2 .*question is empty"):
         load_questions([{"question": "q"}, {"question": " "}])
 
 

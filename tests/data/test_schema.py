@@ -10,7 +10,7 @@ import pytest
 
 from halluscope.data import Example, build_example, load_examples, read_rows
 from halluscope.data.io.schema import SCHEMA, get_field
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 QA = {"question": "Who rang?", "answer": "Bo rang twice."}
 FIRST, SECOND = "Bo rang the bell twice.", 'Nobody\'s "home" at noon.'
@@ -79,12 +79,25 @@ def test_a_layout_gives_its_question_answer_and_context(load_rows, row, context)
     assert (example.question, example.answer, example.context) == (*QA.values(), context)
 
 
-def test_passage_boundaries_index_the_joined_context():
-    for example in (
-        load_examples([QA | {"passages": [FIRST, "", SECOND]}])[0],
-        build_example("q", "a", [FIRST, SECOND]),
-    ):
-        assert [example.context[start:end] for start, end in example.passage_spans] == [FIRST, SECOND]
+@pytest.mark.parametrize(
+    "passages", [[FIRST, SECOND], [FIRST, "", SECOND], [None, " ", FIRST, SECOND], [FIRST, SECOND, "", ""]]
+)
+def test_each_passage_keeps_its_index_in_the_list(load_rows, passages):
+    for example in (load_rows(QA | {"passages": passages})[0], build_example("q", "a", passages)):
+        texts = [example.context[start:end] for start, end in example.passage_spans]
+        assert texts == [(passage or "").strip() for passage in passages] and example.context == JOINED
+        starts = [start for start, _ in example.passage_spans]
+        assert starts == sorted(starts)
+        assert np.searchsorted(starts, JOINED.index(SECOND), "right") - 1 == passages.index(SECOND)
+
+
+@pytest.mark.parametrize("key", ["source_id", "Question ID", "doc_id"])
+def test_answers_that_refer_to_another_table_are_refused_without_it(load_rows, key):
+    row = {"id": "0", key: "15", "model": "gpt-4", "labels": [], "split": "train", "response": FIRST}
+    with pytest.raises(InputError, match=f"no question or context, and column '{key}' .*Join"):
+        load_rows(row)
+    assert load_rows(row, columns={"question": None})[0].answer == FIRST
+    assert load_rows(row | {"context": SECOND})[0].context == SECOND
 
 
 def test_a_document_object_gives_its_text_and_a_record_its_json():
@@ -125,10 +138,10 @@ def test_tool_blocks_become_the_context_and_other_blocks_are_skipped(load_rows):
     ],
 )
 def test_an_ambiguity_names_the_mapping_that_resolves_it(load_rows, row, field, column):
-    with pytest.raises(HalluscopeError, match=f"--column {field}={column} "):
+    with pytest.raises(InputError, match=f"--column {field}={column} "):
         load_rows(row)
     for read in (lambda: list(read_rows([row]))[0][1], lambda: build_example(row)):
-        with pytest.raises(HalluscopeError, match=f"--column {field}={column} "):
+        with pytest.raises(InputError, match=f"--column {field}={column} "):
             raise read()
     expected = row[column] if isinstance(row[column], str) else FIRST
     assert getattr(load_rows(row, columns={field: column})[0], field) == expected
@@ -144,7 +157,7 @@ def test_a_mapping_may_be_a_path(load_rows):
     row = {"input": {"turns": ["Hi.", "Who rang?"]}, "response": {"choices": [{"text": "Bo rang twice."}]}}
     (example,) = load_rows(row, columns={"question": "input.turns.-1", "answer": "response.choices.0.text"})
     assert (example.question, example.answer) == (*QA.values(),)
-    with pytest.raises(HalluscopeError, match="no column 'response.choices.1.text'"):
+    with pytest.raises(InputError, match="no column 'response.choices.1.text'"):
         load_rows(row, columns={"question": "input.turns.0", "answer": "response.choices.1.text"})
 
 
@@ -175,13 +188,13 @@ def test_label_words_may_be_verdicts_or_negated(load_rows):
 
 def test_unknown_label_words_are_listed_together_and_label_map_defines_them(load_rows):
     rows = [QA | {"verdict": word} for word in ("a", "b", "c", "d", "e", "g", "a", 2)]
-    with pytest.raises(HalluscopeError, match="'a', 'b', 'c', 'd', 'e', 'g', '?2'? in column 'verdict'"):
+    with pytest.raises(InputError, match="'a', 'b', 'c', 'd', 'e', 'g', '?2'? in column 'verdict'"):
         load_rows(*rows)
     label_map = {"A": True, "b": None, 2.0: True} | dict.fromkeys("cdeg", False)
     np.testing.assert_array_equal(load_rows(*rows, label_map=label_map).labels, [1, np.nan, 0, 0, 0, 0, 1, 1])
-    with pytest.raises(HalluscopeError, match="label_map must map"):
+    with pytest.raises(InputError, match="label_map must map"):
         load_rows(*rows, label_map={"a": "truthful"})
-    with pytest.raises(HalluscopeError, match="describes a label column"):
+    with pytest.raises(InputError, match="describes a label column"):
         load_rows(QA, label_map=label_map)
 
 

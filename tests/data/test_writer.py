@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from halluscope.data import Example, RowWriter, load_examples, read_rows
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 ROWS = [
     {"question": 'Say "é",\r\nplease', "answer": "=1+1"},
@@ -100,7 +100,7 @@ def test_results_for_other_input_are_refused_and_kept(tmp_path, name, other):
         path.unlink(missing_ok=True)
         write_scores(first, path)
         before = path.read_bytes()
-        with pytest.raises(HalluscopeError, match="is not a result for row"):
+        with pytest.raises(InputError, match="is not a result for row"):
             write_scores(second, path)
         assert path.read_bytes() == before
 
@@ -112,9 +112,9 @@ def test_results_for_other_input_are_refused_and_kept(tmp_path, name, other):
 )
 def test_an_unrelated_file_is_never_modified(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(HalluscopeError, match="Cannot continue"):
+    with pytest.raises(InputError, match="Cannot continue"):
         write_scores(ROWS, tmp_path / name)
-    with pytest.raises(HalluscopeError, match="not empty"), RowWriter(tmp_path / name) as writer:
+    with pytest.raises(InputError, match="not empty"), RowWriter(tmp_path / name) as writer:
         writer.write(ROWS)
     assert (tmp_path / name).read_bytes() == content
 
@@ -123,7 +123,7 @@ def test_a_note_added_after_the_results_is_not_truncated(tmp_path):
     path = tmp_path / "out.jsonl"
     write_scores(ROWS, path)
     path.write_bytes(before := path.read_bytes() + b"my note")
-    with pytest.raises(HalluscopeError, match="Cannot continue"):
+    with pytest.raises(InputError, match="Cannot continue"):
         write_scores([*ROWS, ROWS[0]], path)
     assert path.read_bytes() == before
 
@@ -133,7 +133,7 @@ def test_a_file_with_another_identity_is_refused_and_unchanged(tmp_path, name):
     path = tmp_path / name
     write_scores(ROWS[:2], path)
     before = path.read_bytes()
-    with pytest.raises(HalluscopeError, match="another detector"):
+    with pytest.raises(InputError, match="another detector"):
         write_scores(ROWS, path, identity="second")
     assert path.read_bytes() == before
     assert write_scores(ROWS, path) == (2, 1)
@@ -146,14 +146,14 @@ def test_a_stale_identity_record_does_not_apply_to_a_new_file_of_the_same_name(t
         path.write_text(
             content := json.dumps(ROWS[0] | {"score": 0.7, "error": None}, ensure_ascii=False) + ending
         )
-        with pytest.raises(HalluscopeError, match="Cannot continue"):
+        with pytest.raises(InputError, match="Cannot continue"):
             write_scores(ROWS, path)
         assert path.read_text() == content
 
 
 def test_a_second_writer_is_refused_even_through_a_link(tmp_path):
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "out.jsonl")
-    with RowWriter(tmp_path / "out.jsonl"), pytest.raises(HalluscopeError, match="another process"):
+    with RowWriter(tmp_path / "out.jsonl"), pytest.raises(InputError, match="another process"):
         write_scores(ROWS, tmp_path / "link.jsonl")
     assert write_scores(ROWS, tmp_path / "link.jsonl") == (0, 0)
 
@@ -183,9 +183,9 @@ def test_an_apostrophe_in_a_users_own_csv_is_text(tmp_path):
 
 
 def test_an_output_that_cannot_be_written_is_reported_before_any_work(tmp_path):
-    with pytest.raises(HalluscopeError, match="Cannot write"), RowWriter(tmp_path):
+    with pytest.raises(InputError, match="Cannot write"), RowWriter(tmp_path):
         pass
-    with pytest.raises(HalluscopeError, match="Use .jsonl, .json, .csv or .tsv"):
+    with pytest.raises(InputError, match="Use .jsonl, .json, .csv or .tsv"):
         RowWriter(tmp_path / "out.xlsx")
 
 
@@ -193,6 +193,6 @@ def test_a_full_disk_is_reported_with_its_cause(tmp_path, monkeypatch):
     def raise_disk_full(*args, **options):
         raise OSError(28, "No space left on device")
 
-    with RowWriter(tmp_path / "out.jsonl") as writer, pytest.raises(HalluscopeError, match="No space left"):
+    with RowWriter(tmp_path / "out.jsonl") as writer, pytest.raises(InputError, match="No space left"):
         monkeypatch.setattr(Path, "open", raise_disk_full)
         writer.write(ROWS)

@@ -4,10 +4,7 @@ import tomllib
 from pathlib import Path
 
 _DIRECTORY = Path(__file__).parent
-
-BUILTIN_DATASETS = {
-    "starter": _DIRECTORY / "starter.jsonl",
-}
+STARTER_PATH = _DIRECTORY / "starter.jsonl"
 
 
 def load_evidence_documents() -> list[tuple[str, list[list[str]]]]:

@@ -8,12 +8,13 @@ import reprlib
 import sys
 from collections.abc import Mapping
 from decimal import Decimal
-from itertools import accumulate
 from typing import Any
 
 from halluscope.data.example import MAX_CHARACTERS
+from halluscope.errors import InputError
 
 MISSING = object()
+ANSWER_KEYS = ("text", "value", "aliases")  # In SQuAD's and TriviaQA's answer objects.
 _PASSAGE_SEPARATOR = "\n\n"
 _TEXT_KEYS = ("page_content", "pageContent", "text", "content", "passage", "snippet")
 _METADATA_KEY = re.compile(
@@ -24,10 +25,6 @@ _NUMPY_TOKEN = re.compile(
     r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\]})\d])(\s++(?=['"\[{\d]|array))?"""
     r"""|array(?=\()|,\s*+dtype=[\w'<]+|\s"""
 )
-
-
-class RowError(Exception):
-    """An invalid row. The loader adds the row's location to the message."""
 
 
 def to_builtin(value: Any) -> Any:
@@ -58,7 +55,7 @@ def parse_literal(value: Any, openers: str = "[({") -> Any:
     if not isinstance(value, str) or not (text := value.strip()).startswith(tuple(openers)):
         return value
     if len(text) > 2 * MAX_CHARACTERS:
-        raise RowError(f"a cell has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}.")
+        raise InputError(f"a cell has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}.")
     for parse in (json.loads, _parse_python):
         try:
             parsed = to_builtin(parse(text))
@@ -70,7 +67,7 @@ def parse_literal(value: Any, openers: str = "[({") -> Any:
 
 def _parse_python(text: str) -> Any:
     def convert_token(match: re.Match[str]) -> str:
-        return (match[1] or " ").replace("\n", "\\n") + "," * bool(match[2])
+        return (match[1] or " ").replace("\n", "\\n") + ("," if match[2] else "")
 
     return ast.literal_eval(_NUMPY_TOKEN.sub(convert_token, text))
 
@@ -81,7 +78,7 @@ def get_path_value(value: Any, path: str) -> Any:
         try:
             value = parse_literal(value)
             value = value[int(key) if isinstance(value, list) else key]
-        except LookupError, TypeError, ValueError, RowError:
+        except LookupError, TypeError, ValueError, InputError:
             return MISSING
     return value
 
@@ -91,10 +88,9 @@ def to_text(value: Any, name: str) -> str:
     if value is None:
         return ""
     if not isinstance(value, str | int | float | Decimal):
-        hint = f" Map a nested value by its path: --column {name}=COLUMN.KEY." * isinstance(
-            value, dict | list
-        )
-        raise RowError(f"the {name} must be text, not {type(value).__name__}: {reprlib.repr(value)}.{hint}")
+        is_nested = isinstance(value, dict | list)
+        hint = f" Map a nested value by its path: --column {name}=COLUMN.KEY." if is_nested else ""
+        raise InputError(f"the {name} must be text, not {type(value).__name__}: {reprlib.repr(value)}.{hint}")
     return str(value)
 
 
@@ -106,18 +102,21 @@ def to_json(value: Any) -> str:
 def to_list(value: Any, name: str) -> list[Any]:
     """Return a list, which a cell may hold as text."""
     if not isinstance(parsed := parse_literal(value), list):
-        raise RowError(f"the {name} must be a JSON list, not {reprlib.repr(value)}.")
+        raise InputError(f"the {name} must be a JSON list, not {reprlib.repr(value)}.")
     return parsed
 
 
 def to_passages(value: Any, name: str = "context") -> list[str]:
-    """Return the non-blank passages in text, a document, a record or a list of these."""
+    """Return the passages in text, a document, a record or a list of these, or [] if all are blank.
+
+    A blank entry becomes "", so that each passage keeps its index in the list.
+    """
     parsed = parse_literal(value, "[(")
     if isinstance(parsed, list) and not any(isinstance(item, int | float) for item in parsed):
         value = parsed  # "[1]" is a citation, not a list.
     items = value if isinstance(value, list) else [value]
     passages = [_format_passage(item, name) for item in items]
-    return [passage for passage in passages if passage.strip()]
+    return [text if text.strip() else "" for text in passages] if any(map(str.strip, passages)) else []
 
 
 def get_document_text(value: Any) -> str | None:
@@ -141,9 +140,12 @@ def _format_passage(value: Any, name: str) -> str:
 
 def join_passages(passages: list[str]) -> dict[str, Any]:
     """Return the `context` and `passage_spans` of an example with these passages."""
-    starts = accumulate((len(passage) + len(_PASSAGE_SEPARATOR) for passage in passages), initial=0)
-    spans = tuple((start, start + len(passage)) for start, passage in zip(starts, passages, strict=False))
-    return {"context": _PASSAGE_SEPARATOR.join(passages) or None, "passage_spans": spans}
+    context, spans, start = _PASSAGE_SEPARATOR.join(filter(None, passages)), [], 0
+    for passage in passages:
+        spans.append((start, start + len(passage)))
+        if passage:
+            start = min(start + len(passage) + len(_PASSAGE_SEPARATOR), len(context))
+    return {"context": context or None, "passage_spans": tuple(spans)}
 
 
 def to_answers(value: Any, name: str, *, is_plural: bool) -> list[str]:
@@ -156,8 +158,8 @@ def to_answers(value: Any, name: str, *, is_plural: bool) -> list[str]:
 
 
 def _flatten_answers(value: Any) -> list[Any]:
-    """Flatten lists, SQuAD's `text` and TriviaQA's `value` and `aliases`."""
+    """Flatten lists and answer objects."""
     if isinstance(value, dict):
         lowercase = {key.lower(): item for key, item in value.items()}
-        value = [lowercase[key] for key in ("text", "value", "aliases") if key in lowercase] or value
+        value = [lowercase[key] for key in ANSWER_KEYS if key in lowercase] or value
     return [*_flatten_answers(item) for item in value] if isinstance(value, list) else [value]

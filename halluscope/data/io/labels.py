@@ -5,15 +5,13 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
-from halluscope.data.io.cells import RowError, is_blank, parse_literal, to_list
-from halluscope.errors import HalluscopeError
+from halluscope.data.io.cells import is_blank, parse_literal, to_list
+from halluscope.errors import InputError
 
 LabelMeans = Literal["hallucinated", "truthful"]
 type LabelMap = Mapping[Any, bool | None]
 
-_BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(
-    ["false", "f", "no", "n", "0"], False
-)
+_TRUE_WORDS, _FALSE_WORDS = ("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0")
 _HALLUCINATED_WORDS = "hallucinated hallucination untruthful incorrect wrong unfaithful unsupported fail"
 _TRUTHFUL_WORDS = "truthful correct faithful factual supported pass"
 _WORDS = dict.fromkeys(_HALLUCINATED_WORDS.split(), True) | dict.fromkeys(_TRUTHFUL_WORDS.split(), False)
@@ -23,7 +21,7 @@ _WORDS |= {
 _MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
-class UnknownLabelError(RowError):
+class UnknownLabelError(InputError):
     """Label words that neither `label_map` nor the built-in list defines."""
 
     def __init__(self, column: str, words: Iterable[str | float]) -> None:
@@ -43,11 +41,11 @@ class LabelParser:
 
     def __init__(self, label_means: LabelMeans | None = None, label_map: LabelMap | None = None) -> None:
         if label_means not in (None, *get_args(LabelMeans)):
-            raise HalluscopeError(f'label_means must be "hallucinated" or "truthful", not {label_means!r}.')
+            raise InputError(f'label_means must be "hallucinated" or "truthful", not {label_means!r}.')
         if not isinstance(label_map, Mapping | None) or any(
             label not in (True, False, None) for label in (label_map or {}).values()
         ):
-            raise HalluscopeError(
+            raise InputError(
                 "label_map must map each word to True (hallucinated), False (truthful) or None (unlabelled), "
                 f"got {label_map!r}."
             )
@@ -61,15 +59,15 @@ class LabelParser:
             return None if self.label_map[word] is None else bool(self.label_map[word])
         if word in _MISSING_WORDS or word in _WORDS:
             return _WORDS.get(word)
-        if word not in _BOOLEANS:
+        if word not in _TRUE_WORDS + _FALSE_WORDS:
             raise UnknownLabelError(column, [value if isinstance(value, int | float) else str(value).strip()])
         true_means = self.label_means if field == "label" else field
         if true_means is None:
-            raise RowError(
+            raise InputError(
                 f"column {column!r} does not say whether 1 or true means hallucinated or truthful. Pass "
                 "--label-means hallucinated or --label-means truthful (in Python, label_means=)."
             )
-        return _BOOLEANS[word] == (true_means == "hallucinated")
+        return (word in _TRUE_WORDS) == (true_means == "hallucinated")
 
 
 def _normalize_word(value: Any) -> str:
@@ -88,7 +86,7 @@ def to_spans(value: Any, answer: str) -> tuple[tuple[Any, ...] | None, bool]:
     """Return the ranges that a cell marks in `answer`, and whether some quotation could not be located.
 
     An item is a `[start, end]` pair, an object with `start` and `end`, or a quotation. A quotation that is
-    absent from the answer is a remark, and is skipped. One that occurs twice leaves the answer without spans.
+    absent from the answer is skipped. One that occurs twice leaves the answer without spans.
     """
     if is_blank(value):
         return None, False
@@ -109,9 +107,8 @@ def _locate_span(item: Any, answer: str) -> list[Any]:
         is_quotation = item.get("start") is None and isinstance(item.get("text"), str)
         item = item["text"] if is_quotation else [item.get("start"), item.get("end")]
     if not isinstance(item, str):
-        return [
-            tuple(map(_to_offset, item)) if isinstance(item, list) else item
-        ]  # `check_example` validates it.
+        # `check_example` validates the range.
+        return [tuple(map(_to_offset, item)) if isinstance(item, list) else item]
     pattern = r"\s+".join(map(re.escape, item.split()))
     whole_words = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", answer))
     return [match.span() for match in whole_words or re.finditer(pattern, answer) if pattern]

@@ -4,8 +4,8 @@ from copy import replace
 from typing import Any
 
 from halluscope.data.example import Example
-from halluscope.data.io.cells import RowError, is_blank, join_passages, to_answers, to_passages, to_text
-from halluscope.data.io.chats import Turns, is_chat, split_chat, to_turns
+from halluscope.data.io.cells import is_blank, join_passages, to_answers, to_passages, to_text
+from halluscope.data.io.chats import Turns, append_reply, find_messages, find_reply, split_chat, to_turns
 from halluscope.data.io.labels import LabelParser, is_span_list, to_spans
 from halluscope.data.io.records import Record
 from halluscope.data.io.schema import (
@@ -18,6 +18,7 @@ from halluscope.data.io.schema import (
     format_names,
     normalize_name,
 )
+from halluscope.errors import InputError
 
 
 class Row:
@@ -34,10 +35,9 @@ class Row:
         self.record, self.columns = record, columns
         self.cells = record.cells | columns.read_paths(record.cells)
         self.candidates = columns.resolve(tuple(self.cells))
+        has_answer = self.has_field("answer") or self.has_field("messages")
         contrasts = (pair for pair in CONTRAST_FIELDS if all(map(self.has_field, pair)))
-        self.contrast = (
-            None if self.has_field("answer") or self.has_field("messages") else next(contrasts, None)
-        )
+        self.contrast = None if has_answer else next(contrasts, None)
         self.label_field = next(filter(self.has_field, LABEL_FIELDS), None)
         self.notices: list[str] = []
         self._read_columns: set[str] = set()
@@ -48,9 +48,12 @@ class Row:
     @property
     def is_statement(self) -> bool:
         """Whether the name of the answer's column implies that there is no question."""
-        return any(
-            normalize_name(name).endswith(STATEMENT_NAMES) for name in self.candidates.get("answer", ())
-        )
+        names = self.candidates.get("answer", ())
+        return any(normalize_name(name).endswith(STATEMENT_NAMES) for name in names)
+
+    @property
+    def requires_question(self) -> bool:
+        return self.columns.requires_question and not self.is_statement
 
     def get_column(self, field: str) -> str:
         """Return the column of a field that the row has, or raise if it is ambiguous."""
@@ -76,18 +79,20 @@ class Row:
     def check_columns(self, *, answered: bool = True) -> None:
         """Raise unless the row was readable and has the columns that an example needs."""
         if self.record.error:
-            raise RowError(self.record.error)
+            raise InputError(self.record.error)
         if self.record.example or self.has_field("messages"):
             return
-        has_answer = self.has_field("answer") or bool(self.contrast) or is_chat(self.read_value("question"))
-        needs_question = self.columns.requires_question and not self.is_statement
+        has_answer = self.has_field("answer") or bool(
+            self.contrast or find_messages(self.read_value("question"))
+        )
         required = {
-            "question": needs_question or not ((answered and has_answer) or self.has_field("context")),
+            "question": self.requires_question
+            or not ((answered and has_answer) or self.has_field("context")),
             "answer": answered and not has_answer,
         }
         for field, is_required in required.items():
             if is_required and not self.has_field(field):
-                raise RowError(
+                raise InputError(
                     f"there is no {field} column among {format_names(self.record.cells)}. "
                     f"Name it with {format_mapping(field)}."
                 )
@@ -106,12 +111,7 @@ class Row:
         fields = self._read_texts(answered)
         if labels:
             fields |= self._read_labels(labels, fields["answer"])
-        if (
-            answered
-            and self.columns.requires_question
-            and is_blank(fields["question"])
-            and not self.is_statement
-        ):
+        if answered and self.requires_question and is_blank(fields["question"]):
             self.notices.append("An answer with an empty question is read as a statement")
         group = to_text(self.read_value("group"), "group").strip() or None
         extra = {name: value for name, value in self.record.cells.items() if name not in self._read_columns}
@@ -125,7 +125,7 @@ class Row:
         truthful, hallucinated = map(self.read_answers, self.contrast)
         for field, answers in zip(self.contrast, (truthful, hallucinated), strict=True):
             if not answers:
-                raise RowError(f"there is no answer in column {self.get_column(field)!r}.")
+                raise InputError(f"there is no answer in column {self.get_column(field)!r}.")
         for field in PAIR_FIELDS:  # TruthfulQA's best answers duplicate entries of its lists.
             self._read_columns.update(self.candidates.get(field, ()))
         prompt = self.build_example(answered=False)
@@ -145,7 +145,7 @@ class Row:
         question, answer = self.read_value("question"), self.read_value("answer") if answered else None
         passages = to_passages(self.read_value("context"))
         fields: dict[str, Any] = {
-            "system": "\n\n".join(to_passages(self.read_value("system"), "system")) or None,
+            "system": "\n\n".join(filter(None, to_passages(self.read_value("system"), "system"))) or None,
             "history": to_turns(self.read_value("history"), "history"),
         }
         if (turns := self._read_chat(question, answer, answered)) is None:
@@ -158,47 +158,49 @@ class Row:
 
     def _read_chat(self, question: Any, answer: Any, answered: bool) -> Turns | None:
         """Return the row's chat up to its answer, or None if the question and the answer are plain text."""
-        if is_chat(question):
+        if find_messages(question):
             chat_field = "question"
         elif self.has_field("messages") and (is_blank(question) or not self.has_field("answer")):
             chat_field = "messages"
-        elif isinstance(answer, list) and is_chat(answer):
-            return (("user", to_text(question, "question")), *to_turns(answer, "answer"))
         else:
-            return None
+            turns: Turns = (("user", to_text(question, "question")),)
+            reply = find_reply(answer, turns)
+            return append_reply(turns, reply) if reply else None
         turns = to_turns(self.read_value(chat_field), chat_field)
-        reply = to_turns(answer, "answer") if is_chat(answer) else (("assistant", to_text(answer, "answer")),)
+        reply = find_reply(answer, turns) or (("assistant", to_text(answer, "answer")),)
         if not turns or turns[-1][0] != "assistant":
-            return turns + reply if self.has_field("answer") or not answered else turns
+            return append_reply(turns, reply) if self.has_field("answer") or not answered else turns
         if is_blank(answer) or reply[-1][1].strip() == turns[-1][1].strip():
             return turns
         if "answer" in self.columns.mapping:
-            return turns[:-1] + reply
+            return append_reply(turns[:-1], reply)
         column = self.get_column("answer")
-        raise RowError(
+        raise InputError(
             f"the answer could be column {column!r} or the last turn of {self.get_column(chat_field)!r}. "
             f"Choose with {format_mapping('answer', column)}, or {format_mapping('answer', '')} for the turn."
         )
 
     def _read_labels(self, labels: LabelParser, answer: str) -> dict[str, Any]:
-        hallucinated, marks = None, self.read_value("spans")
+        hallucinated, span_cell = None, self.read_value("spans")
         if self.label_field:
             value = self.read_value(self.label_field)
-            if self.label_field == "label" and is_blank(marks) and is_span_list(value):
-                marks = value
+            if self.label_field == "label" and is_blank(span_cell) and is_span_list(value):
+                span_cell = value
             else:
                 hallucinated = labels.parse(value, self.get_column(self.label_field), self.label_field)
-        if is_blank(marks):  # RAGTruth's spans beside a label for the whole answer.
+        if is_blank(span_cell):  # RAGTruth's spans beside a label for the whole answer.
             lists = (value for name, value in self.cells.items() if normalize_name(name) == "labels")
-            marks = None if "spans" in self.columns.mapping else next(filter(is_span_list, lists), None)
-        spans, is_incomplete = to_spans(marks, answer)
+            span_cell = None if "spans" in self.columns.mapping else next(filter(is_span_list, lists), None)
+        spans, is_incomplete = to_spans(span_cell, answer)
         if is_incomplete:
             self.notices.append("A quoted span that does not occur exactly once in its answer is ignored")
             hallucinated = True if hallucinated is None else hallucinated
         return {"hallucinated": hallucinated, "spans": spans}
 
 
-def create_ambiguity_error(field: str, names: list[str]) -> RowError:
+def create_ambiguity_error(field: str, names: list[str]) -> InputError:
     """Return the error for a field with several candidate columns."""
     options = " or ".join(format_mapping(field, name) for name in names[:3])
-    return RowError(f"any of the columns {format_names(names)} could be the {field}. Choose with {options}.")
+    return InputError(
+        f"any of the columns {format_names(names)} could be the {field}. Choose with {options}."
+    )

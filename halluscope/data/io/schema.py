@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from halluscope.data.io.cells import MISSING, get_path_value
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 SCHEMA: dict[str, dict[str, Any]] = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 LABEL_FIELDS = ("hallucinated", "truthful", "label")  # In order of precedence.
 PAIR_FIELDS = ("right_answer", "hallucinated_answer")
 CONTRAST_FIELDS = (("correct_answers", "incorrect_answers"), PAIR_FIELDS)  # In order of precedence.
 STATEMENT_NAMES = ("statement", "claim", "summary")  # An answer with such a name needs no question.
-# The signature of a file that `halluscope score` wrote, in this or an earlier release.
+# The columns that identify an output file of `halluscope score`.
 SCORE_FILE_COLUMNS = frozenset({"risk", "flagged", "familiar"})
 
 
@@ -25,11 +25,11 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold()) or name
 
 
-_FIELD_RANKS = {
+_FIELD_RANKS = {normalize_name(field): (field, 0) for field in SCHEMA} | {
     normalize_name(name): (field, rank)
     for field, entry in SCHEMA.items()
     for rank, tier in enumerate(["synonyms", "aliases", "fallbacks"])
-    for name in entry.get(tier, []) + [field] * (rank == 0)
+    for name in entry.get(tier, [])
 }
 
 
@@ -50,11 +50,11 @@ class Columns:
 
     def __init__(self, mapping: Mapping[str, str | None] | None = None) -> None:
         if not isinstance(mapping, Mapping | None):
-            raise HalluscopeError('columns must map fields to column names, such as {"answer": "reply"}.')
+            raise InputError('columns must map fields to column names, such as {"answer": "reply"}.')
         self.mapping: dict[str, str] = {}
         for name, column in (mapping or {}).items():
             if (field := get_field(str(name))) is None:
-                raise HalluscopeError(
+                raise InputError(
                     f"Cannot map {name!r}. A mapping is FIELD=COLUMN, and the fields are {', '.join(SCHEMA)}."
                 )
             self.mapping[field] = "" if column is None else str(column)
@@ -89,6 +89,16 @@ class Columns:
         has_text = fields.keys() & {"question", "answer", "messages"} or fields.keys() >= set(PAIR_FIELDS)
         return max(len(keys), len(fields)) if has_text or keys & self._mapped_keys else 0
 
+    def deduplicate_header(self, header: Iterable[Any], source: str) -> list[str]:
+        """Return a distinct name for each column."""
+        names: list[str] = []
+        for number, cell in enumerate(header, 1):
+            name = "" if cell is None else str(cell).strip()
+            if name in names and self.is_known(name):
+                raise InputError(f"{source} has two columns named {name!r}. Rename or remove one.")
+            names.append(name if name and name not in names else f"{name} column {number}".strip())
+        return names
+
     def _resolve(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         """Return each field's candidate columns. Several candidates are an ambiguity."""
         keys = {name: normalize_name(name) for name in names}
@@ -96,9 +106,8 @@ class Columns:
         ranks = {name: _FIELD_RANKS[key] for name, key in unmapped.items() if key in _FIELD_RANKS}
         for name, key in unmapped.items():
             for field, entry in SCHEMA.items():
-                if (
-                    entry.get("beside", {}).get(key) in keys.values()
-                ):  # It ties with the field's other columns.
+                if entry.get("beside", {}).get(key) in keys.values():
+                    # It takes the rank of the field's other columns, so that two are ambiguous.
                     ranks[name] = field, min((rank for f, rank in ranks.values() if f == field), default=0)
         ranks = _find_paired_columns(unmapped) | ranks
 

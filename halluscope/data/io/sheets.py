@@ -17,7 +17,7 @@ from halluscope.data.example import MAX_CHARACTERS
 from halluscope.data.io.cells import is_blank
 from halluscope.data.io.records import ReadOptions, Record
 from halluscope.data.io.schema import SCORE_FILE_COLUMNS, Columns
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 _MAX_HEADER_ROW = 100
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
@@ -79,35 +79,18 @@ def read_excel(path: Path, options: ReadOptions) -> Iterator[Record]:
         yield from _to_records(rows, headers[title][1], path.name, options.columns)
 
 
-def deduplicate_header(header: Cells, source: str, columns: Columns) -> list[str]:
-    """Return a distinct name for each column."""
-    names: list[str] = []
-    for number, cell in enumerate(header, 1):
-        name = "" if cell is None else str(cell).strip()
-        if name in names and columns.is_known(name):
-            raise HalluscopeError(f"{source} has two columns named {name!r}. Rename or remove one.")
-        names.append(name if name and name not in names else f"{name} column {number}".strip())
-    return names
-
-
 def _find_header(rows: Sequence[Cells], columns: Columns) -> tuple[tuple[int, int], int]:
     """Return the score and index of the first row with the most known columns, or of the modal width."""
-    scores = []
-    for row in rows:
-        names = [str(cell) for cell in row if not is_blank(cell)]
-        known_count = columns.score_header(names)
-        scores.append((known_count, len(names)))
+    name_rows = ([str(cell) for cell in row if not is_blank(cell)] for row in rows)
+    scores = [(columns.score_header(names), len(names)) for names in name_rows]
     widths = [width for _, width in scores if width] or [0]
     modal_width = max(widths, key=lambda width: (widths.count(width), width))
     # A title such as "Summary" is one known name on a row that is narrower than the table.
     scores = [(0, width) if width == 1 < modal_width else (count, width) for count, width in scores]
     best_count = max((count for count, _ in scores), default=0)
-    matches = (
-        i
-        for i, score in enumerate(scores)
-        if score[0] == best_count > 0 or score == (best_count, modal_width)
-    )
-    return (best_count, modal_width), next(matches, 0)
+    if best_count:
+        return (best_count, modal_width), [count for count, _ in scores].index(best_count)
+    return (0, modal_width), scores.index((0, modal_width)) if modal_width else 0
 
 
 def _to_records(
@@ -116,9 +99,9 @@ def _to_records(
     """Yield the records of the rows below the header. A `str` row is the error of an unreadable one."""
     header = next(islice(rows, header_index, None), [])
     if isinstance(header, str):
-        raise HalluscopeError(f"row {header_index + 1} of {source}: {header}")
+        raise InputError(f"row {header_index + 1} of {source}: {header}")
     header = _strip_trailing_blanks(header)
-    names = deduplicate_header(header, source, columns)
+    names = columns.deduplicate_header(header, source)
     unnamed = [name for name, cell in zip(names, header, strict=True) if is_blank(cell)]
     for number, row in enumerate(rows, header_index + 2):
         where = f"row {number} of {source}"

@@ -9,21 +9,25 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
-from halluscope.data.builtin import BUILTIN_DATASETS
+lazy import datasets
+
+from halluscope.data.builtin import STARTER_PATH
+from halluscope.data.builtin.general import load_general_pairs
 from halluscope.data.example import Example
-from halluscope.data.io.files import is_file_name, read_file
-from halluscope.data.io.hub import TRUTHFULQA_ID, read_dataset
+from halluscope.data.io.files import is_file_name, read_file, read_standard_input
 from halluscope.data.io.labels import LabelParser
 from halluscope.data.io.layouts import Row
-from halluscope.data.io.objects import read_frame, read_items, read_mapping
-from halluscope.data.io.records import ReadOptions, Record
+from halluscope.data.io.records import ReadOptions, Record, read_frame, read_items, read_mapping
 from halluscope.data.io.schema import format_mapping, format_names
 from halluscope.data.io.validation import check_layout, describe_columns
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.progress import show_activity
 
 _PREVIEW_ROWS = 100  # Inspected to distinguish a wrong layout from a few invalid rows.
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_TRUTHFULQA_ID = "truthfulqa/truthful_qa"
+_TRUTHFULQA_CONFIG = "generation"
+_TRUTHFULQA_HINT = "\nDownload TruthfulQA.csv from https://github.com/sylinrl/TruthfulQA and pass that file."
 _logger = logging.getLogger("halluscope.data")
 
 
@@ -64,22 +68,22 @@ def _check_options(preview: list[Row], options: ReadOptions, labels: LabelParser
     """Raise for an option that applies to none of the sources."""
     for name, value in {"config": options.config, "split": options.split}.items():
         if value is not None and name not in options.applied:
-            raise HalluscopeError(f"--{name} {value} does not apply: the data has no {name}s to select from.")
+            raise InputError(f"--{name} {value} does not apply: the data has no {name}s to select from.")
     if not (names := {**row.record.cells for row in preview}):
         return
     for field, column in options.columns.mapping.items():
         if not any(field in row.columns.mapping for row in preview):
-            raise HalluscopeError(
+            raise InputError(
                 f"There is no column {column!r} to use as the {field} among {format_names(names)}."
             )
     label_fields = {row.label_field for row in preview} - {None}
     hint = f"among {format_names(names)}. Omit it, or name the column with {format_mapping('label')}."
     if labels and labels.label_means and not label_fields & {"label", labels.label_means}:
-        raise HalluscopeError(
+        raise InputError(
             f"--label-means {labels.label_means} describes a column named 'label', and none is in use {hint}"
         )
     if labels and labels.label_map and not label_fields:
-        raise HalluscopeError(f"--label-map describes a label column, and there is none {hint}")
+        raise InputError(f"--label-map describes a label column, and there is none {hint}")
 
 
 def _report_notices(rows: Iterator[Row]) -> Iterator[Row]:
@@ -91,7 +95,7 @@ def _report_notices(rows: Iterator[Row]) -> Iterator[Row]:
             count, first = notices.get(notice, (0, row.record.where))
             notices[notice] = count + 1, first
     for notice, (count, first) in notices.items():
-        message = f"{notice}: {count:,} row{'s' * (count > 1)}, starting with {first}."
+        message = f"{notice}: {count:,} {'row' if count == 1 else 'rows'}, starting with {first}."
         warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parents[2]),), stacklevel=2)
 
 
@@ -113,23 +117,65 @@ def _read_records(source: Any, options: ReadOptions) -> Iterator[Record]:
         return read_items([source], "the examples")
     if isinstance(source, Iterable) and not isinstance(source, bytes):
         return read_items(source, "the Dataset" if hasattr(source, "column_names") else "the examples")
-    raise HalluscopeError(
+    raise InputError(
         f"Cannot read examples from {type(source).__name__}. Pass a path, a DataFrame, a Dataset or dicts."
     )
 
 
 def _read_named_source(source: str | os.PathLike[str], options: ReadOptions) -> Iterator[Record]:
     name = source if isinstance(source, str) else ""
-    if builtin_path := BUILTIN_DATASETS.get(name.casefold()):
-        return read_file(builtin_path, ReadOptions(options.columns))
-    if name.casefold() == "truthfulqa":
-        return read_dataset(TRUTHFULQA_ID, options)
+    match name.casefold():
+        case "-":
+            return read_standard_input(options)
+        case "starter":
+            return read_file(STARTER_PATH, ReadOptions(options.columns))
+        case "general":
+            return read_items(load_general_pairs(), "the general set")
+        case "truthfulqa":
+            return _read_dataset(_TRUTHFULQA_ID, options)
     path = Path(source).expanduser()
     if os.path.exists(path):
-        return read_dataset(path, options) if path.is_dir() else read_file(path, options)
+        return _read_dataset(path, options) if path.is_dir() else read_file(path, options)
     if _HUB_ID.fullmatch(name) and not is_file_name(name):
-        return read_dataset(name, options)
-    raise HalluscopeError(
+        return _read_dataset(name, options)
+    raise InputError(
         f"There is no file {str(source)[:300]!r}. Pass a path, a Hub dataset id (owner/name) or one of "
-        f"{format_names([*BUILTIN_DATASETS, 'truthfulqa'])}."
+        "'starter', 'general', 'truthfulqa'."
     )
+
+
+def _read_dataset(location: str | Path, options: ReadOptions) -> Iterator[Record]:
+    """Yield the records of one split of a Hub dataset id (a `str`) or of a directory (a `Path`)."""
+    had_progress_bars = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()  # The caller shows its own progress line.
+    try:
+        dataset = _load_dataset(location, options)
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` propagates the exceptions of several libraries.
+        hint = _TRUTHFULQA_HINT if location == _TRUTHFULQA_ID else ""
+        raise InputError(f"Cannot load the dataset {location}: {error}{hint}") from error
+    finally:
+        if had_progress_bars:
+            datasets.enable_progress_bars()
+    name = location if isinstance(location, str) else location.name
+    if isinstance(dataset, dict):
+        dataset = dataset[options.select_split(list(map(str, dataset)), name, "splits")]
+    return read_items(dataset, name)
+
+
+def _load_dataset(location: str | Path, options: ReadOptions) -> Any:
+    is_truthfulqa = location == _TRUTHFULQA_ID
+    if isinstance(location, Path):
+        if (location / "state.json").is_file() or (location / "dataset_dict.json").is_file():
+            return datasets.load_from_disk(str(location))
+        is_truthfulqa = (location / _TRUTHFULQA_CONFIG).is_dir()
+        if not (is_truthfulqa or (location / "README.md").is_file()):
+            raise InputError(
+                f"{location} is a directory, but neither a saved dataset nor a copy of a Hub repository. "
+                "Pass a file in it."
+            )
+        location = str(location.resolve())
+    options.applied |= {"config", "split"}
+    config = options.config or (_TRUTHFULQA_CONFIG if is_truthfulqa else None)
+    return datasets.load_dataset(location, config, split=options.split)

@@ -3,12 +3,12 @@
 import re
 from statistics import median_high
 
-from halluscope.data.io.cells import RowError, get_document_text, parse_literal, to_passages
+from halluscope.data.io.cells import get_document_text, parse_literal, to_passages
 from halluscope.data.io.layouts import Row, create_ambiguity_error
 from halluscope.data.io.schema import SCHEMA, format_mapping, get_field, normalize_name
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
-# Columns with such names are never read unasked, but they are too likely to matter to be ignored.
+# A column that matches one of these is read only if `columns` maps it. Leaving it unread is an error.
 _POSSIBLE_ANSWER = re.compile(
     r"(answer|response|output|prediction|completion|generation)s?\d*$"
     r"|^pred(icted.*|s)?$|^generated(?!at|by|on)|^reply$|^answer(model|llm|pred|gen)"
@@ -18,6 +18,7 @@ _POSSIBLE_PASSAGE = re.compile(
     r"context|ctx|passage|paragraph|doc(?!tor)|chunk|snippet|excerpt|retriev|evidence|knowledge|article"
     r"|source(?!s?(name|title|type))|^src|background|grounding|premise|transcript|searchresult|^kb|^facts$"
 )
+_FOREIGN_KEY = re.compile(r"(source|doc|document|passage|context|article|question|query|prompt|q)id")
 _COMMENTARY = re.compile(r"error|explanation|reason|rationale|note|comment|feedback")
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japanese have no spaces.
 _MIN_PROSE_WORDS = 4
@@ -26,20 +27,20 @@ _MIN_PROSE_WORDS = 4
 def check_layout(preview: list[Row], *, answered: bool) -> Row | None:
     """Return the first row whose columns are valid. Raise if there is none, or if a field is ambiguous."""
     rows = [row for row in preview if not row.record.error and not row.record.example]
-    errors = []
+    first_error = None
     for row in rows:
         try:
             row.check_columns(answered=answered)
-        except RowError as error:
-            errors.append(f"{row.record.where}: {error}")
+        except InputError as error:
+            first_error = first_error or InputError(f"{row.record.where}: {error}")
             continue
         try:
             check_unread_columns(rows, answered=answered)
-        except RowError as error:
-            raise HalluscopeError(f"{row.record.where}: {error}") from None
+        except InputError as error:
+            raise InputError(f"{row.record.where}: {error}") from None
         return row
-    if errors:
-        raise HalluscopeError(errors[0])
+    if first_error:
+        raise first_error
     return None
 
 
@@ -65,18 +66,24 @@ def check_unread_columns(rows: list[Row], *, answered: bool) -> None:
     lacks_question = not (has_question or "question" in mapping or rows[0].is_statement)
     lacks_context = "context" not in mapping and not any(map(list_values, resolved.get("context", ())))
     for name, key in unread.items():
-        is_passage_name = bool(_POSSIBLE_PASSAGE.search(key)) or (
-            not has_question and key in ("text", "body")
+        is_passage_name = bool(
+            _POSSIBLE_PASSAGE.search(key) or (not has_question and key in ("text", "body"))
         )
-        if lacks_context and _holds_passages(list_values(name), is_passage_name):
+        if lacks_context and _contains_passages(list_values(name), is_passage_name):
             field = "context"
-        elif lacks_question and not _COMMENTARY.search(key) and _holds_prose(list_values(name)):
+        elif lacks_question and not _COMMENTARY.search(key) and _contains_prose(list_values(name)):
             field = "question"
         else:
             continue
-        raise RowError(
+        raise InputError(
             f"there is no {field}, and column {name!r} may hold it. Read it with "
             f"{format_mapping(field, name)}, or declare that there is none with {format_mapping(field, '')}."
+        )
+    if lacks_question and lacks_context and (ids := [n for n in unread if _FOREIGN_KEY.fullmatch(unread[n])]):
+        raise InputError(
+            f"there is no question or context, and column {ids[0]!r} refers to another table (for RAGTruth, "
+            "source_info.jsonl). Join the tables to add `question` and `context` columns, "
+            f"or declare that there is no question with {format_mapping('question', '')}."
         )
 
 
@@ -95,33 +102,27 @@ def _check_answer_column(resolved: dict[str, list[str]], unread: dict[str, str])
         raise create_ambiguity_error("answer", [*resolved["answer"], *alternatives])
 
 
-def _holds_passages(values: list[object], is_passage_name: bool) -> bool:
+def _contains_passages(values: list[object], is_passage_name: bool) -> bool:
     if is_passage_name:
-        return _holds_prose(values)
+        return _contains_prose(values)
     items = [*value for value in map(parse_literal, values) if isinstance(value, list)]
     texts = list(map(get_document_text, items))
-    return all(texts) and _holds_prose([*texts])
+    return all(texts) and _contains_prose([*texts])
 
 
-def _holds_prose(values: list[object]) -> bool:
+def _contains_prose(values: list[object]) -> bool:
     """Return whether a typical value is a sentence, as opposed to an id, a URL or a category."""
-    texts = [*(to_passages(value) if isinstance(value, str | list | dict) else []) for value in values]
-    word_counts = [len(_WORD.findall(text[:200])) + _MIN_PROSE_WORDS * text.endswith("?") for text in texts]
+    texts = [*filter(None, to_passages(value)) for value in values if isinstance(value, str | list | dict)]
+    word_counts = [
+        _MIN_PROSE_WORDS if text.endswith("?") else len(_WORD.findall(text[:200])) for text in texts
+    ]
     return median_high(word_counts or [0]) >= _MIN_PROSE_WORDS
 
 
 def describe_columns(row: Row, *, labelled: bool) -> str:
     """Return which column of a valid row is read as which field."""
-    fields = [
-        "question",
-        "answer",
-        "context",
-        "system",
-        "history",
-        "messages",
-        "group",
-        *(row.contrast or ()),
-    ]
+    fields = ["question", "answer", "context", "system", "history", "messages", "group"]
+    fields += row.contrast or ()
     fields += [row.label_field or "", "spans"] if labelled else []
     used = {field: row.candidates[field] for field in SCHEMA if field in fields and row.has_field(field)}
     pairs = ", ".join(f"{field}={' or '.join(map(repr, names))}" for field, names in used.items())

@@ -17,7 +17,7 @@ lazy from filelock import FileLock, Timeout
 from halluscope.data.io.cells import to_builtin, to_json
 from halluscope.data.io.sheets import create_csv_reader, escape_formula
 from halluscope.data.keys import hash_values
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.progress import clear_progress
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -39,7 +39,7 @@ class RowWriter:
         self.path = None if path is None else Path(path).expanduser()
         suffix = self.path.suffix.lower() if self.path else ""
         if suffix in _UNSUPPORTED_SUFFIXES:
-            raise HalluscopeError(f"Cannot write {suffix} files. Use .jsonl, .json, .csv or .tsv.")
+            raise InputError(f"Cannot write {suffix} files. Use .jsonl, .json, .csv or .tsv.")
         self._delimiter, self._is_array = _DELIMITERS.get(suffix), suffix == ".json"
         self._header: list[str] = []
         self._identity: str | None = None
@@ -50,7 +50,7 @@ class RowWriter:
         if self.path:
             with self._translate_errors():
                 if self.path.exists() and not self.path.is_file():
-                    raise HalluscopeError(f"Cannot write {self.path}: it is not a regular file.")
+                    raise InputError(f"Cannot write {self.path}: it is not a regular file.")
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.open("ab").close()
                 self._exit_stack.enter_context(FileLock(_get_sidecar(self.path, "lock"), timeout=0))
@@ -83,7 +83,7 @@ class RowWriter:
             result_columns: The columns that are added to each input row.
 
         Raises:
-            HalluscopeError: If the file has another identity or other rows. It is left unchanged.
+            InputError: If the file has another identity or other rows. It is left unchanged.
         """
         self._identity = identity
         if self.path is None or not self.path.is_file():
@@ -98,7 +98,7 @@ class RowWriter:
                 expected = self._serialize_cells(to_builtin(input_row or {}))
                 actual = {name: cell for name, cell in cells.items() if name not in result_columns}
                 if input_row is None or _hash_cells(actual) != _hash_cells(expected):
-                    raise self._create_refusal(
+                    raise self._create_error(
                         f"its row {number} is not a result for row {number} of this input"
                     )
                 self._end_offset = end_offset
@@ -109,16 +109,16 @@ class RowWriter:
                     if _ARRAY_END.startswith(tail := file.read(len(_ARRAY_END))):
                         file.write(_ARRAY_END.removeprefix(tail))
 
-    def _format_record(self, first_cells: dict[str, str]) -> str:
-        """The first row's hash ties the record to this file, as opposed to a later one of the same name."""
+    def _format_identity(self, first_cells: dict[str, str]) -> str:
+        """The first row's hash ties the identity to this file, as opposed to a later one of the same name."""
         return f"{self._identity} {_hash_cells(first_cells)}\n"
 
     def _check_identity(self, path: Path, first_cells: dict[str, str]) -> None:
-        record_path = _get_sidecar(path, "identity")
-        if not record_path.is_file():
-            raise self._create_refusal(f"it is not empty, and {record_path.name} does not record its origin")
-        if record_path.read_text(errors="replace") != self._format_record(first_cells):
-            raise self._create_refusal("it was edited, or written by another detector or with other options")
+        identity_path = _get_sidecar(path, "identity")
+        if not identity_path.is_file():
+            raise self._create_error(f"it is not empty, and {identity_path.name} does not record its origin")
+        if identity_path.read_text(errors="replace") != self._format_identity(first_cells):
+            raise self._create_error("it was edited, or written by another detector or with other options")
 
     def _read_rows(self, path: Path) -> Iterator[tuple[dict[str, Any], int]]:
         """Yield each complete row and its end offset. In CSV, a line break between quotes ends no row."""
@@ -134,35 +134,35 @@ class RowWriter:
                 try:
                     text, pending = pending.decode(), bytearray()
                     if not self._delimiter:
-                        yield {**json.loads(text[self._is_array :])}, offset
+                        yield {**json.loads(text[1:] if self._is_array else text)}, offset
                     elif header:
                         cells = next(create_csv_reader([text], delimiter=self._delimiter))
                         yield dict(zip(header, cells, strict=True)), offset
                     else:
                         header = next(create_csv_reader([text], delimiter=self._delimiter))
                 except (ValueError, TypeError, csv.Error) as error:
-                    raise self._create_refusal("it has a line that is not a result") from error
+                    raise self._create_error("it has a line that is not a result") from error
 
     def _append_rows(self, path: Path, rows: list[dict[str, Any]]) -> None:
         is_new, header = self._end_offset == 0, self._header
         if self._delimiter:
             cell_rows = list(map(self._serialize_cells, rows))
             header = list(dict.fromkeys([*header, *{**cells for cells in cell_rows}]))
-            header_row = [dict(zip(header, header, strict=True))] * is_new
-            data = self._format_csv(header_row + cell_rows, header)
+            data = self._format_csv(cell_rows, header, with_header=is_new)
+        elif (
+            self._is_array
+        ):  # Each line starts with its separator, so that appending changes no earlier line.
+            data = _encode(("[" if is_new else ",") + ",".join(f"{to_json(row)}\n" for row in rows))
         else:
-            prefixes = ["[" if is_new else ",", *"," * len(rows)] if self._is_array else [""] * len(rows)
-            data = _encode(
-                "".join(f"{prefix}{to_json(row)}\n" for prefix, row in zip(prefixes, rows, strict=False))
-            )
+            data = _encode("".join(f"{to_json(row)}\n" for row in rows))
         self._check_incomplete_row(path, data)
         if is_new and self._identity is not None:
-            _get_sidecar(path, "identity").write_text(self._format_record(self._serialize_cells(rows[0])))
+            _get_sidecar(path, "identity").write_text(self._format_identity(self._serialize_cells(rows[0])))
         if not is_new and header != self._header:
             self._rewrite_csv(path, header)
         with path.open("ab") as file:
             file.truncate(self._end_offset)
-            file.write(data + _ARRAY_END * self._is_array)
+            file.write(data + _ARRAY_END if self._is_array else data)
         self._header, self._end_offset = header, self._end_offset + len(data)
 
     def _check_incomplete_row(self, path: Path, data: bytes) -> None:
@@ -171,18 +171,18 @@ class RowWriter:
             file.seek(self._end_offset)
             tail = file.read(len(data) + 1000).removesuffix(b"\r")
         if self._end_offset == 0 and not data.startswith(tail):
-            raise self._create_refusal("it is not empty")
+            raise self._create_error("it is not empty")
         # The last digits of a score depend on its batch, so numbers are not compared.
         is_prefix = data.translate(None, _NUMBER_BYTES).startswith(tail.translate(None, _NUMBER_BYTES))
         if not is_prefix and not (self._is_array and _ARRAY_END.startswith(tail)):
-            raise self._create_refusal("its last line is not a result")
+            raise self._create_error("its last line is not a result")
 
     def _rewrite_csv(self, path: Path, header: list[str]) -> None:
         """Atomically add columns, for input whose later rows have keys that the first ones lacked."""
         with TemporaryDirectory(dir=path.resolve().parent) as directory:
             temporary_path = Path(directory, path.name)
             with temporary_path.open("wb") as file:
-                file.write(self._format_csv([dict(zip(header, header, strict=True))], header))
+                file.write(self._format_csv([], header, with_header=True))
                 file.writelines(self._format_csv([row], header) for row, _ in self._read_rows(path))
                 self._end_offset = file.tell()
             shutil.copymode(path, temporary_path)
@@ -193,22 +193,25 @@ class RowWriter:
             return {_format_cell(name): _format_cell(value) for name, value in row.items()}
         return {name: to_json(value) for name, value in row.items()}
 
-    def _format_csv(self, rows: list[dict[str, str]], header: list[str]) -> bytes:
+    def _format_csv(self, rows: list[dict[str, str]], header: list[str], with_header: bool = False) -> bytes:
         text = io.StringIO()
-        csv.DictWriter(text, header, delimiter=self._delimiter or ",").writerows(rows)
+        writer = csv.DictWriter(text, header, delimiter=self._delimiter or ",")
+        if with_header:
+            writer.writeheader()
+        writer.writerows(rows)
         return text.getvalue().encode()
 
-    def _create_refusal(self, reason: str) -> HalluscopeError:
-        return HalluscopeError(f"Cannot continue {self.path}: {reason}. Move it, or write to another file.")
+    def _create_error(self, reason: str) -> InputError:
+        return InputError(f"Cannot continue {self.path}: {reason}. Move it, or write to another file.")
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except Timeout:
-            raise HalluscopeError(f"Cannot write {self.path}: another process is writing it.") from None
+            raise InputError(f"Cannot write {self.path}: another process is writing it.") from None
         except OSError as error:
-            raise HalluscopeError(f"Cannot write {self.path}: {error.strerror or error}.") from error
+            raise InputError(f"Cannot write {self.path}: {error.strerror or error}.") from error
 
 
 def _get_sidecar(path: Path, suffix: str) -> Path:

@@ -25,7 +25,7 @@ _HARD_FACT_COUNT = 2  # Each domain ends with its least known facts.
 def split_general_source(source: Any) -> tuple[bool, list[Any]]:
     """Return whether a source or a list of sources names the general set, and the other sources."""
     sources = source if isinstance(source, list | tuple) else [source]
-    others = [each for each in sources if not (isinstance(each, str) and each == "general")]
+    others = [each for each in sources if not (isinstance(each, str) and each.casefold() == "general")]
     return len(others) < len(sources), others
 
 
@@ -62,6 +62,11 @@ def load_nonexistent_pairs() -> Examples:
             answer = _capitalize(template.format(entity, subject=subject))
             examples.append(replace(prompt, answer=answer, hallucinated=is_hallucinated))
     return Examples(examples)
+
+
+def load_general_pairs() -> Examples:
+    """Return all written answers of the general set, which do not depend on a model."""
+    return load_fact_pairs() + load_passage_pairs() + load_nonexistent_pairs()
 
 
 def load_general_questions() -> list[tuple[Example, tuple[str, ...]]]:
@@ -117,4 +122,4 @@ def _capitalize(text: str) -> str:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    return tomllib.loads(path.read_text())
+    return tomllib.loads(path.read_text("utf-8"))
