@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -12,7 +12,7 @@ import numpy as np
 from accelerate.utils import gather_object
 
 from halluscope.api import Detector
-from halluscope.cli.distributed import get_process_state, run_on_main_process, select_share
+from halluscope.cli.distributed import get_process_state, run_on_main_process, select_shard
 from halluscope.data import Example, Examples, InputRow, RowWriter
 from halluscope.data.io.schema import SCORE_FILE_COLUMNS
 from halluscope.detector.columns import ERROR_COLUMN, get_score_columns
@@ -22,10 +22,18 @@ from halluscope.errors import HalluscopeError
 from halluscope.probes.registry import PROBE_REGISTRY
 from halluscope.progress import show_activity, track_progress
 
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 40_000  # The most that one process scores between two writes.
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 40_000  # Per process, between two writes.
 _EXTRACTION_ROWS = 10_240
 _SENTENCES_COLUMN = "sentences"
 _SCORE_TEXT = re.compile(r"(-?\d+(\.\d+(e[+-]?\d+)?|e[+-]?\d+))?", re.IGNORECASE)
+_ERROR_TEXT = re.compile(r"row \d+ of .*\.")
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_IMPLIED_VALUES = {  # By decision.
+    "refusal": {"flagged": False},
+    "out_of_distribution": {"familiar": False},
+    "flagged": {"flagged": True, "familiar": True},
+    "clear": {"flagged": False, "familiar": True},
+}
 
 
 class ScoringSummary(NamedTuple):
@@ -68,7 +76,7 @@ def score_rows(
     with ExitStack() as stack:
         run_on_main_process(open_output)
         detector = load_detector()
-        extra_columns = [_SENTENCES_COLUMN] * with_sentences
+        extra_columns = [_SENTENCES_COLUMN] if with_sentences else []
         result_columns = [*get_score_columns(detector.probes), *extra_columns, ERROR_COLUMN]
         identity = " ".join([detector.identity, input_options, *extra_columns])
         resumed_count, error_count = run_on_main_process(resume_output)
@@ -76,42 +84,41 @@ def score_rows(
             deque(islice(rows, resumed_count), maxlen=0)
         row_count, score = resumed_count, _score_with_sentences if with_sentences else _score_examples
         progress = stack.enter_context(track_progress(name="Scoring", unit="row"))
-        for chunk in _split_chunks(rows, state.num_processes):
-            examples = [example for _, example in select_share(chunk)]
+        for batch in _split_batches(rows, state.num_processes):
+            examples = [example for _, example in select_shard(batch)]
             results = gather_object(score(detector, examples) if examples else [])
             if state.is_main_process:
-                user_rows = (_select_user_columns(row, result_columns) for row, _ in chunk)
+                user_rows = (_select_user_columns(row, result_columns) for row, _ in batch)
                 writer.write(row | result for row, result in zip(user_rows, results, strict=True))
-            row_count += len(chunk)
+            row_count += len(batch)
             error_count += sum(ERROR_COLUMN in result for result in results)
-            progress.update(len(chunk))
+            progress.update(len(batch))
     return ScoringSummary(row_count, error_count, resumed_count)
 
 
 def extract_features(detector: Detector, examples: Examples) -> None:
     """Fill the model's cache with the features that `fit` reads, and wait for the other processes."""
     features = detector.needs(examples)
-    indices = select_share(np.argsort(examples.question_ids, kind="stable").tolist())
+    indices = select_shard(np.argsort(examples.question_ids, kind="stable").tolist())
     for start in range(0, len(indices), _EXTRACTION_ROWS):
         detector.model.extract(examples[indices[start : start + _EXTRACTION_ROWS]], features)
     gather_object([])
 
 
-def _split_chunks(rows: Iterator[InputRow], process_count: int) -> Iterator[list[InputRow]]:
-    chunk, character_count, prompts = [], 0, set()
+def _split_batches(rows: Iterator[InputRow], process_count: int) -> Iterator[list[InputRow]]:
+    batch, character_count, prompts = [], 0, set()
     for row, example in rows:
-        chunk.append((row, example))
+        batch.append((row, example))
         if isinstance(example, Example):
-            prompt = "".join(
-                [example.question, example.context or "", *(text for _, text in example.history)]
-            )
+            history = "".join(text for _, text in example.history)
+            prompt = example.question + (example.context or "") + history
             character_count += len(example.answer) + (0 if prompt in prompts else len(prompt))
             prompts.add(prompt)
-        if len(chunk) >= _CHUNK_ROWS * process_count or character_count >= _CHUNK_CHARACTERS * process_count:
-            yield chunk
-            chunk, character_count, prompts = [], 0, set()
-    if chunk:
-        yield chunk
+        if len(batch) >= _BATCH_ROWS * process_count or character_count >= _BATCH_CHARACTERS * process_count:
+            yield batch
+            batch, character_count, prompts = [], 0, set()
+    if batch:
+        yield batch
 
 
 def _score_examples(detector: Detector, examples: list[Any]) -> list[dict[str, Any]]:
@@ -153,23 +160,25 @@ def _select_user_columns(row: dict[str, Any], result_columns: Collection[str]) -
 
 
 def _find_stale_columns(row: dict[str, Any]) -> set[str]:
-    """Return the columns that an earlier `score` added to the row, whatever probes its detector had."""
+    """Return the columns that an earlier `score` added, unless a value shows that the user edited it."""
     if not row.keys() >= SCORE_FILE_COLUMNS:
         return set()
-    fixed_columns, names = get_score_columns(), list(row)
-    result_names = [name for name in fixed_columns if name in row]
-    if not _is_score(row[result_names[0]]) and row[result_names[0]] not in (0, 1, "0", "1"):
+    cells = defaultdict(str, {name: str(value) for name, value in row.items() if value is not None})
+    if not _SCORE_TEXT.fullmatch(cells["risk"]) and cells["risk"] not in ("0", "1"):
         return set()
-    # The probes' columns lie between the fixed ones, unless another program has reordered the row.
-    first, last = names.index(result_names[0]), names.index(result_names[-1])
-    is_ordered = first < last
-    probe_names = names[first:last] if is_ordered else PROBE_REGISTRY.keys() & names
-    stale_columns = {*fixed_columns, ERROR_COLUMN, *(name for name in probe_names if _is_score(row[name]))}
-    sentences = str(row.get(_SENTENCES_COLUMN) or "")
-    if "evidence_start" in sentences or (not sentences and row.get(ERROR_COLUMN)):  # Else it is the user's.
+    # The probes' columns lie between these two, unless another program has reordered the row.
+    first, last = list(row).index("flagged"), list(row).index("familiar")
+    probe_names = list(row)[first + 1 : last] if first < last else PROBE_REGISTRY
+    stale_columns = {"risk", *(name for name in probe_names if _SCORE_TEXT.fullmatch(cells[name]))}
+    stale_columns |= {name for name in get_score_columns() if cells[name].casefold() in ("", *_BOOLEANS)}
+    if cells["decision"]:
+        stale_columns.discard("decision")
+    if implied := _IMPLIED_VALUES.get(cells["decision"]):
+        conflicts = {name for name in implied if _BOOLEANS.get(cells[name].casefold()) != implied[name]}
+        # If two columns conflict, either may be the edited one.
+        stale_columns = stale_columns - conflicts if conflicts else stale_columns | {"decision"}
+    if not cells[ERROR_COLUMN] or (not cells["risk"] and _ERROR_TEXT.fullmatch(cells[ERROR_COLUMN])):
+        stale_columns.add(ERROR_COLUMN)
+    if "evidence_start" in cells[_SENTENCES_COLUMN] or not (cells[_SENTENCES_COLUMN] or cells["risk"]):
         stale_columns.add(_SENTENCES_COLUMN)
-    return stale_columns.difference(names[:first] if is_ordered else ())
-
-
-def _is_score(value: Any) -> bool:
-    return value is None or bool(_SCORE_TEXT.fullmatch(str(value)))
+    return stale_columns

@@ -3,9 +3,9 @@
 import gc
 import json
 import logging
+import os
 import sys
 import warnings
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,19 +14,17 @@ from typer import Argument, Option
 lazy import pandas as pd
 
 from halluscope.cli import options
-from halluscope.errors import HalluscopeError
+from halluscope.errors import HalluscopeError, InputError
 from halluscope.progress import clear_progress, show_activity
-lazy from halluscope.api import Detector
 lazy from halluscope.cli.batch_scoring import extract_features, score_rows
 lazy from halluscope.cli.distributed import get_process_state, select_device
-lazy from halluscope.data import Examples, RowWriter, load_examples, read_rows
+lazy from halluscope.data import Examples, RowWriter, read_rows
 lazy from halluscope.data.builtin.general import split_general_source
 lazy from halluscope.data.contradictions import create_contradictions
-lazy from halluscope.data.io.files import read_documents
+lazy from halluscope.data.io.files import read_documents, read_text
 lazy from halluscope.detector.detector import check_rates
 lazy from halluscope.detector.monitor import Step, check_generation_options
 lazy from halluscope.detector.persistence import load_red_flags
-lazy from halluscope.model import DEFAULT_MODEL, HookedModel
 lazy from halluscope.probes import resolve_probes
 lazy from halluscope.serialization.checkpoint import check_checkpoint, check_destination
 
@@ -40,24 +38,19 @@ app = typer.Typer(
 
 
 @app.command()
+@options.expand_option_groups
 def fit(
     data: Annotated[
         list[str] | None,
         Argument(help='Files, Hub dataset ids, "truthfulqa", "starter" or "general" (the default).'),
     ] = None,
+    *,
+    new_detector: options.NewDetectorOptions,
+    input_options: options.LabelledInputOptions,
     documents: Annotated[
         Path | None, Option(help="Also fit on edited sentences of the .txt and .md files in this directory.")
     ] = None,
-    model: options.Model = None,
-    probes: options.Probes = None,
-    sae: options.Saes = None,
-    force_sae: Annotated[
-        bool, Option("--force-sae", help="Accept a dictionary that reconstructs poorly.")
-    ] = False,
-    template: options.Template = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    device_map: options.DeviceMap = None,
+    force_sae: Annotated[bool, Option("--force-sae", help="Accept a poorly reconstructing SAE.")] = False,
     test_size: Annotated[
         float,
         Option(help="The fraction of questions held out. May be 0. The general set is cross-validated."),
@@ -65,56 +58,38 @@ def fit(
     seed: Annotated[int, Option(help="The seed of the split and of the training.")] = 0,
     false_alarm_rate: Annotated[float, Option(help="The fraction of truthful answers to flag.")] = 0.1,
     base_rate: Annotated[float | None, Option(help="The fraction of hallucinations expected in use.")] = None,
-    column: options.Columns = None,
-    label_means: options.LabelMeans = None,
-    label_map: options.LabelMap = None,
-    encoding: options.Encoding = None,
-    config: options.Config = None,
-    split: options.Split = None,
     cache: options.Cache = None,
-    out: Annotated[Path, Option(help="The output directory.")] = Path("runs/detector"),
+    out: Annotated[Path, Option(help="The detector's directory.")] = Path("runs/detector"),
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing detector.")] = False,
     include_examples: Annotated[
-        bool,
-        Option(
-            "--include-examples", help="Save the red flags' example texts, which quote the training data."
-        ),
+        bool, Option("--include-examples", help="Save the red flags' examples, which quote training data.")
     ] = False,
 ) -> None:
-    """Fit a detector, evaluate it on held-out questions, and save it with a report."""
+    """Fit a detector, evaluate it on held-out questions, save it, and write OUT-report.html."""
     out = check_destination(out, overwrite)
     has_general, sources = split_general_source(data or "general")
     train = test = Examples()
     if sources:
-        examples = _load_data(sources, column, label_means, label_map, encoding, config, split)
-        train, test = examples.split(test_size, seed)
+        train, test = input_options.load_examples(*sources).split(test_size, seed)
     if documents:
-        train += create_contradictions(read_documents(documents, encoding), seed=seed)
+        train += create_contradictions(read_documents(documents, input_options.encoding), seed=seed)
     if not has_general:
         train.assign_training_folds(seed)
     if len(test) and not {0, 1} <= set(test.labels):
-        raise HalluscopeError(
-            "Too few questions: the held-out ones lack a class. Add more, or use --test-size 0."
-        )
+        raise InputError("Too few questions: the held-out ones lack a class. Add more, or use --test-size 0.")
+    rates: dict[str, Any] = {"false_alarm_rate": false_alarm_rate, "base_rate": base_rate}
     with show_activity("Importing"):
-        check_rates(false_alarm_rate=false_alarm_rate, base_rate=base_rate)
-        resolve_probes(probes, sae or None)
-    hooked_model = _load_model(model, dtype, device, template=template, device_map=device_map, cache=cache)
-    hooked_model.encode_many(test)  # An invalid test row must fail before the fit, not after it.
-    detector = Detector(
-        hooked_model,
-        probes,
-        sae=sae or None,
-        force_sae=force_sae,
-        false_alarm_rate=false_alarm_rate,
-        base_rate=base_rate,
-        seed=seed,
-    )
-    training_sets = [*["general"] * has_general, *[train] * bool(train)]
-    _print_message(f"Fitting on {' and '.join(map(str, training_sets))} with {hooked_model.name}")
+        check_rates(**rates)
+        resolve_probes(new_detector.probes, new_detector.sae or None)
+    detector = new_detector.create_detector(cache, force_sae=force_sae, seed=seed, **rates)
+    detector.model.encode_many(test)  # An invalid test row must fail before the fit, not after it.
+    training_sets: list[Any] = ["general"] if has_general else []
+    if train:
+        training_sets.append(train)
+    _print_message(f"Fitting on {' and '.join(map(str, training_sets))} with {detector.model.name}")
     detector.fit(training_sets if has_general else train)
     detector.save(out, overwrite=overwrite, include_examples=include_examples)
-    for name in ("metrics.json", "report.html"):  # These describe the detector that was replaced.
+    for name in ("metrics.json", "report.html"):  # They describe the replaced detector.
         (out / name).unlink(missing_ok=True)
     evaluation = detector.evaluate(test) if len(test) else detector.validation
     if evaluation:
@@ -124,77 +99,59 @@ def fit(
         print(evaluation, end="\n\n")
     if "sae" in detector.probes:
         print(f"Red flags, from the training questions:\n{_format_red_flags(detector.red_flags(10))}")
-    detector.report(evaluation, out / "report.html")
-    _print_message(f"Saved the detector to {out}. Open {out / 'report.html'} for the report.")
+    # The report quotes training text, so it stays out of the directory that users share.
+    report_path = Path(f"{os.path.abspath(out)}-report.html")
+    detector.report(evaluation, report_path)
+    _print_message(f"Saved the detector to {out}. Open {report_path} for the report.")
 
 
 @app.command()
+@options.expand_option_groups
 def evaluate(
-    directory: options.DetectorDirectory,
+    saved_detector: options.SavedDetectorOptions,
     data: options.Data,
+    input_options: options.LabelledInputOptions,
     as_json: options.Json = False,
-    column: options.Columns = None,
-    label_means: options.LabelMeans = None,
-    label_map: options.LabelMap = None,
-    encoding: options.Encoding = None,
-    config: options.Config = None,
-    split: options.Split = None,
-    model: options.ModelOverride = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    device_map: options.DeviceMap = None,
     cache: options.Cache = None,
 ) -> None:
     """Compare a detector with the baselines on labelled answers."""
-    examples = _load_data([data], column, label_means, label_map, encoding, config, split).select_labelled()
-    detector = _load_detector(
-        directory, model, dtype=dtype, device=device, device_map=device_map, cache=cache
-    )
-    evaluation = detector.evaluate(examples)
+    examples = input_options.load_examples(data).select_labelled()
+    evaluation = saved_detector.load_detector(cache).evaluate(examples)
     print(json.dumps(evaluation.to_dict(), indent=2) if as_json else evaluation)
 
 
 @app.command()
+@options.expand_option_groups
 def score(
-    directory: options.DetectorDirectory,
+    saved_detector: options.SavedDetectorOptions,
     data: options.Data,
+    input_options: options.InputOptions,
     out: Annotated[
         Path | None, Option(help="A .jsonl, .json, .csv or .tsv file. An unfinished one is resumed.")
     ] = None,
     sentences: Annotated[
         bool, Option("--sentences", help="Add each sentence's risk and evidence, at two more forward passes.")
     ] = False,
-    column: options.Columns = None,
-    encoding: options.Encoding = None,
-    config: options.Config = None,
-    split: options.Split = None,
-    model: options.ModelOverride = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    device_map: options.DeviceMap = None,
 ) -> None:
     """Print each row with its risk, as JSON Lines. Exits with 1 if any row could not be scored."""
-    check_checkpoint(directory)
-    columns = options.parse_columns(column)
-    rows = read_rows(data, columns=columns, encoding=encoding, config=config, split=split)
-    writer, input_path = RowWriter(out), Path(data).expanduser()
+    check_checkpoint(saved_detector.directory)
+    if data == "-" and get_process_state().num_processes > 1:
+        raise InputError("Several processes cannot share the standard input. Pass a file as DATA.")
+    arguments = input_options.to_arguments()
+    rows, writer, input_path = read_rows(data, **arguments), RowWriter(out), Path(data).expanduser()
     if writer.path and writer.path.exists() and input_path.exists() and writer.path.samefile(input_path):
-        raise HalluscopeError(f"{out} is the input. Write the results to another file.")
+        raise InputError(f"{out} is the input. Write the results to another file.")
     with show_activity("Importing"):
-        device = select_device(device)
-
-    def load_detector() -> Detector:
-        return _load_detector(directory, model, dtype=dtype, device=device, device_map=device_map)
-
-    summary = score_rows(load_detector, rows, writer, json.dumps(columns, sort_keys=True), sentences)
-    if get_process_state().is_main_process:
-        if summary.resumed_count:
-            _print_message(f"Resumed after the {summary.resumed_count:,} rows that were already in {out}.")
-        if summary.error_count:
-            _print_message(
-                f"{summary.error_count:,} of {summary.row_count:,} rows have an `error` and no risk."
-            )
-            raise typer.Exit(1)
+        saved_detector.device = select_device(saved_detector.device)
+    mapping = json.dumps(arguments["columns"], sort_keys=True)
+    summary = score_rows(saved_detector.load_detector, rows, writer, mapping, sentences)
+    if not get_process_state().is_main_process:
+        return
+    if summary.resumed_count:
+        _print_message(f"Resumed after the {summary.resumed_count:,} rows that were already in {out}.")
+    if summary.error_count:
+        _print_message(f"{summary.error_count:,} of {summary.row_count:,} rows have an `error` and no risk.")
+        raise typer.Exit(1)
 
 
 @app.command("red-flags")
@@ -211,16 +168,16 @@ def list_red_flags(
     check_checkpoint(directory)
     with show_activity("Importing"):
         flags = load_red_flags(directory, top, direction, by)  # type: ignore[arg-type]
-    print(
-        flags.to_json(orient="records", indent=2, double_precision=15)
-        if as_json
-        else _format_red_flags(flags)
-    )
+    if as_json:
+        print(flags.to_json(orient="records", indent=2, double_precision=15))
+    else:
+        print(_format_red_flags(flags))
 
 
 @app.command()
+@options.expand_option_groups
 def generate(
-    directory: options.DetectorDirectory,
+    saved_detector: options.SavedDetectorOptions,
     question: str,
     context: Annotated[Path | None, Option(metavar="FILE", help="A text file with a passage.")] = None,
     encoding: options.Encoding = None,
@@ -228,22 +185,17 @@ def generate(
     max_new_tokens: Annotated[int, Option(help="The maximum length of the answer.")] = 64,
     temperature: Annotated[float | None, Option(help="The sampling temperature. 0 is greedy.")] = None,
     seed: Annotated[int, Option(help="The seed of the sampling.")] = 0,
-    model: options.ModelOverride = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    device_map: options.DeviceMap = None,
 ) -> None:
     """Answer a question, with each token colored by its risk."""
-    try:
-        passage = context.read_text(encoding or "utf-8-sig") if context else None
-    except UnicodeError, LookupError:
-        raise HalluscopeError(f"{context} is not {encoding or 'UTF-8'} text. Pass its --encoding.") from None
+    passage = read_text(context, encoding) if context else None
     with show_activity("Importing"):
         check_generation_options(on_risk)
-    detector = _load_detector(directory, model, dtype=dtype, device=device, device_map=device_map)
+    detector = saved_detector.load_detector()
     settings: dict[str, Any] = {"on_risk": on_risk, "temperature": temperature, "seed": seed}
     result = detector.generate(question, passage, max_new_tokens, on_step=_print_token, **settings)
-    print(f"{result.answer * result.abstained}\n\n{result.headline}. {result.reason}".rstrip())
+    if result.abstained:
+        print(result.answer, end="")
+    print(f"\n\n{result.headline}. {result.reason}".rstrip())
     for span in result.spans.itertuples():
         print(f"  [{span.start}, {span.end}) risk {span.risk:.2f}, from {result.token_source}: {span.text!r}")
     for sentence in result.sentences.dropna(subset="evidence").itertuples():
@@ -253,29 +205,18 @@ def generate(
 
 
 @app.command()
+@options.expand_option_groups
 def extract(
     data: options.Data,
     cache: Annotated[Path, Option(help="The directory for the features.")],
-    model: options.Model = None,
-    probes: options.Probes = None,
-    sae: options.Saes = None,
-    template: options.Template = None,
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    device_map: options.DeviceMap = None,
-    column: options.Columns = None,
-    label_means: options.LabelMeans = None,
-    label_map: options.LabelMap = None,
-    encoding: options.Encoding = None,
-    config: options.Config = None,
-    split: options.Split = None,
+    new_detector: options.NewDetectorOptions,
+    input_options: options.LabelledInputOptions,
 ) -> None:
     """Compute the features that `fit --cache` will read. An interrupted run resumes."""
-    examples = _load_data([data], column, label_means, label_map, encoding, config, split)
+    examples = input_options.load_examples(data)
     with show_activity("Importing"):
-        device = select_device(device)
-    hooked_model = _load_model(model, dtype, device, template=template, device_map=device_map, cache=cache)
-    extract_features(Detector(hooked_model, probes, sae=sae or None), examples)
+        new_detector.device = select_device(new_detector.device)
+    extract_features(new_detector.create_detector(cache), examples)
     if get_process_state().is_main_process:
         _print_message(f"The features of {len(examples):,} examples are in {cache}.")
 
@@ -285,53 +226,20 @@ class _MessageHandler(logging.Handler):
         _print_message(record.getMessage())
 
 
-_MESSAGE_HANDLER = _MessageHandler()
-
-
 def main() -> None:
     """Run the command line. An error in the input exits with status 2."""
     gc.set_threshold(100_000)  # Collecting while the libraries load would slow down every command.
     warnings.formatwarning = lambda message, category, *_: f"{category.__name__}: {message}\n"  # type: ignore[assignment]
     logger = logging.getLogger("halluscope")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_MESSAGE_HANDLER)
+    logger.addHandler(handler := _MessageHandler())
     try:
         app(prog_name="halluscope")
     except (HalluscopeError, OSError) as error:
         _print_message(f"Error: {error}")
         sys.exit(2)
     finally:
-        logger.removeHandler(_MESSAGE_HANDLER)
-
-
-def _load_data(
-    sources: list[str],
-    column: list[str] | None,
-    label_means: Any,
-    label_map: list[str] | None,
-    encoding: str | None,
-    config: str | None,
-    split: str | None,
-) -> Examples:
-    return load_examples(
-        sources[0] if len(sources) == 1 else sources,
-        columns=options.parse_columns(column),
-        label_means=label_means,
-        label_map=options.parse_label_map(label_map),
-        encoding=encoding,
-        config=config,
-        split=split,
-    )
-
-
-def _load_model(name: str | None, dtype: Any, device: str | None, **settings: Any) -> HookedModel:
-    with redirect_stdout(sys.stderr):  # TransformerLens prints while it loads.
-        return HookedModel(name or DEFAULT_MODEL, dtype, device, **settings)
-
-
-def _load_detector(directory: Path, model: str | None, **settings: Any) -> Detector:
-    with redirect_stdout(sys.stderr):
-        return Detector.load(directory, model, **settings)
+        logger.removeHandler(handler)
 
 
 def _format_red_flags(flags: pd.DataFrame) -> str:

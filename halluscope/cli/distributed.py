@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 
 from halluscope.errors import HalluscopeError
 
-# A process may wait for as long as another's share takes. A process that dies is detected by its socket.
+# A process may wait for as long as another's shard takes. A terminated process closes its socket.
 _COLLECTIVE_TIMEOUT = timedelta(days=365)
 
 
@@ -28,8 +28,8 @@ def select_device(device: str | None) -> str | None:
     return f"cuda:{state.local_process_index % torch.cuda.device_count()}"
 
 
-def select_share[T](items: Sequence[T]) -> Sequence[T]:
-    """Return this process's slice of `items`. It is contiguous, because neighbors tend to share a prompt."""
+def select_shard[T](items: Sequence[T]) -> Sequence[T]:
+    """Return this process's slice of `items`. It is contiguous, because adjacent rows share prompts."""
     state = get_process_state()
     start, end = (len(items) * (state.process_index + i) // state.num_processes for i in (0, 1))
     return items[start:end]

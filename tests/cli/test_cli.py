@@ -1,5 +1,6 @@
 import copy
 import csv
+import io
 import json
 import os
 import signal
@@ -52,7 +53,10 @@ def test_fit_prints_the_table_and_writes_the_detector_its_metrics_and_a_report(
     status, out, _ = run_cli(*fit)
     assert status == 0 and "best baseline" in out and "tfidf" in out and "Red flags" in out
     saved = json.loads((tmp_path / "d/metrics.json").read_text())
-    assert saved["questions"] == 6 and (tmp_path / "d/report.html").stat().st_size
+    assert saved["questions"] == 6 and (tmp_path / "d-report.html").stat().st_size
+    shared = b"".join(path.read_bytes() for path in (tmp_path / "d").rglob("*") if path.is_file())
+    private = [str(tmp_path), *(example.answer for example in synthetic.examples(30))]
+    assert not [text for text in private if text.encode() in shared]
     reevaluated = json.loads(run_cli("evaluate", tmp_path / "d", tmp_path / "train.csv", "--json")[1])
     assert reevaluated["left_out"] == 96 and reevaluated["metrics"]["risk"] == pytest.approx(
         saved["metrics"]["risk"]
@@ -156,6 +160,34 @@ def test_rescoring_drops_the_old_detectors_columns_and_keeps_the_users(
     expected = detector.score_many([own])
     assert list(row) == [*own, "note", *expected]
     assert row["answer"] == "- Ida" and row["risk"] == pytest.approx(expected.risk[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_rescoring_keeps_the_users_edits_to_the_output_columns(run_cli, saved, tmp_path, suffix):
+    scored = {"question": "Who?", "answer": "Ida", "risk": 0.9, "decision": "flagged", "flagged": True}
+    scored |= {"window": 0.5, "familiar": True}
+    failed = dict.fromkeys(["risk", "decision", "flagged", "window", "familiar"])
+    cases = [
+        ({}, {}),
+        (failed | {"error": "row 2 of in.csv: the answer is empty."}, {}),
+        ({"decision": "approved"}, {"decision": "approved"}),
+        ({"decision": "clear"}, {"decision": "clear", "flagged": "True"}),
+        ({"flagged": False}, {"decision": "flagged", "flagged": "False"}),
+        ({"error": "wrong year"}, {"error": "wrong year"}),
+        (failed | {"error": "ask Bo", "decision": "clear"}, {"error": "ask Bo", "decision": "clear"}),
+    ]
+    with RowWriter(tmp_path / f"edited.{suffix}") as writer:
+        writer.write(scored | edits for edits, _ in cases)
+    status, out, _ = run_cli("score", saved, tmp_path / f"edited.{suffix}")
+    for row, (_, expected) in zip(parse_json_lines(out), cases, strict=True):
+        originals = {name: str(v) for name, v in row.items() if "_original" in name and v not in (None, "")}
+        assert status == 0 and originals == {f"{name}_original": value for name, value in expected.items()}
+
+
+def test_score_reads_standard_input_as_it_reads_a_file(run_cli, saved, data, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data.read_bytes())))
+    status, out, _ = run_cli("score", saved, "-")
+    assert status == 0 and len(parse_json_lines(out)) == len(TEST) and out == run_cli("score", saved, data)[1]
 
 
 def test_the_users_columns_survive_under_original_names(run_cli, saved, tmp_path):
