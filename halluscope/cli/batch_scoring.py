@@ -3,16 +3,18 @@
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from halluscope.api import Detector
-from halluscope.cli.distributed import get_process_state, run_on_main_process, select_shard
 from halluscope.data import Example, Examples, InputRow, RowWriter
 from halluscope.data.io.schema import SCORE_FILE_COLUMNS
 from halluscope.detector.columns import ERROR_COLUMN, get_score_columns
@@ -22,11 +24,17 @@ from halluscope.errors import HalluscopeError
 from halluscope.probes.registry import PROBE_REGISTRY
 from halluscope.progress import show_activity, track_progress
 
+type Row = dict[str, Any]
+
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 40_000  # Per process, between two writes.
+# A process may wait for as long as another's shard takes. A terminated process closes its socket.
+_COLLECTIVE_TIMEOUT = timedelta(days=365)
 _EXTRACTION_ROWS = 10_240
 _SENTENCES_COLUMN = "sentences"
 _SCORE_TEXT = re.compile(r"(-?\d+(\.\d+(e[+-]?\d+)?|e[+-]?\d+))?", re.IGNORECASE)
 _ERROR_TEXT = re.compile(r"row \d+ of .*\.")
+_RISK_TOLERANCE = 0.005  # Covers batching, and rounding to two decimals.
+_BOOLEAN_COLUMNS = ("flagged", "familiar", "chunked")
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _IMPLIED_VALUES = {  # By decision.
     "refusal": {"flagged": False},
@@ -62,34 +70,35 @@ def score_rows(
     """
     state = get_process_state()
 
-    def open_output() -> None:
-        stack.enter_context(writer)
-
     @show_activity("Checking the output file")
     def resume_output() -> tuple[int, int]:
-        user_rows = (_select_user_columns(row, result_columns) for row, _ in rows)
+        user_rows = (_select_user_columns(row, {}, result_columns) for row, _ in rows)
         row_count = error_count = 0
-        for row in writer.resume(user_rows, identity, result_columns):
+        # Whether these two are written depends on the result, so they are not compared with the input.
+        ignored_columns = [*result_columns, "decision_original", "flagged_original"]
+        for row in writer.resume(user_rows, identity, ignored_columns):
             row_count, error_count = row_count + 1, error_count + bool(row.get(ERROR_COLUMN))
         return row_count, error_count
 
     with ExitStack() as stack:
-        run_on_main_process(open_output)
+        _run_on_main_process(lambda: stack.enter_context(writer).path)
         detector = load_detector()
         extra_columns = [_SENTENCES_COLUMN] if with_sentences else []
         result_columns = [*get_score_columns(detector.probes), *extra_columns, ERROR_COLUMN]
         identity = " ".join([detector.identity, input_options, *extra_columns])
-        resumed_count, error_count = run_on_main_process(resume_output)
+        resumed_count, error_count = _run_on_main_process(resume_output)
         if not state.is_main_process:
             deque(islice(rows, resumed_count), maxlen=0)
         row_count, score = resumed_count, _score_with_sentences if with_sentences else _score_examples
         progress = stack.enter_context(track_progress(name="Scoring", unit="row"))
         for batch in _split_batches(rows, state.num_processes):
-            examples = [example for _, example in select_shard(batch)]
+            examples = [example for _, example in _select_shard(batch)]
             results = gather_object(score(detector, examples) if examples else [])
             if state.is_main_process:
-                user_rows = (_select_user_columns(row, result_columns) for row, _ in batch)
-                writer.write(row | result for row, result in zip(user_rows, results, strict=True))
+                writer.write(
+                    _select_user_columns(row, result, result_columns) | result
+                    for (row, _), result in zip(batch, results, strict=True)
+                )
             row_count += len(batch)
             error_count += sum(ERROR_COLUMN in result for result in results)
             progress.update(len(batch))
@@ -99,10 +108,46 @@ def score_rows(
 def extract_features(detector: Detector, examples: Examples) -> None:
     """Fill the model's cache with the features that `fit` reads, and wait for the other processes."""
     features = detector.needs(examples)
-    indices = select_shard(np.argsort(examples.question_ids, kind="stable").tolist())
+    indices = _select_shard(np.argsort(examples.question_ids, kind="stable").tolist())
     for start in range(0, len(indices), _EXTRACTION_ROWS):
         detector.model.extract(examples[indices[start : start + _EXTRACTION_ROWS]], features)
     gather_object([])
+
+
+def get_process_state() -> PartialState:
+    """Return Accelerate's process state, which describes one process if there is no launcher."""
+    # Only Python objects are exchanged, so the CPU backend serves GPU jobs too. Unlike the GPU backend,
+    # it also reads MPI's environment variables.
+    return PartialState(cpu=True, timeout=_COLLECTIVE_TIMEOUT)
+
+
+def select_device(device: str | None) -> str | None:
+    """Return this process's own GPU in a job of several processes, and otherwise `device`."""
+    state = get_process_state()
+    if state.num_processes == 1 or device == "cpu" or not torch.cuda.is_available():
+        return device
+    return f"cuda:{state.local_process_index % torch.cuda.device_count()}"
+
+
+def _select_shard[T](items: Sequence[T]) -> Sequence[T]:
+    """Return this process's slice of `items`. It is contiguous, because adjacent rows share prompts."""
+    state = get_process_state()
+    start, end = (len(items) * (state.process_index + i) // state.num_processes for i in (0, 1))
+    return items[start:end]
+
+
+def _run_on_main_process[T](function: Callable[[], T]) -> T:
+    """Call `function` in the main process, and return its result or raise its error in every process."""
+    outcomes: list[T | HalluscopeError] = []
+    if get_process_state().is_main_process:
+        try:
+            outcomes.append(function())
+        except HalluscopeError as error:
+            outcomes.append(error)
+    (outcome,) = gather_object(outcomes)
+    if isinstance(outcome, HalluscopeError):
+        raise outcome
+    return outcome
 
 
 def _split_batches(rows: Iterator[InputRow], process_count: int) -> Iterator[list[InputRow]]:
@@ -121,7 +166,7 @@ def _split_batches(rows: Iterator[InputRow], process_count: int) -> Iterator[lis
         yield batch
 
 
-def _score_examples(detector: Detector, examples: list[Any]) -> list[dict[str, Any]]:
+def _score_examples(detector: Detector, examples: list[Any]) -> list[Row]:
     """Return each example's result columns. Only a failed example has `ERROR_COLUMN`."""
     rows = detector.score_many(examples, errors="record", keep=False).to_dict("records")
     for row in rows:
@@ -130,7 +175,7 @@ def _score_examples(detector: Detector, examples: list[Any]) -> list[dict[str, A
     return rows
 
 
-def _score_with_sentences(detector: Detector, examples: list[Any]) -> list[dict[str, Any]]:
+def _score_with_sentences(detector: Detector, examples: list[Any]) -> list[Row]:
     """`_score_examples` with the sentences. One invalid example fails its batch, so bisect to isolate it."""
     with suppress(HalluscopeError):
         if all(isinstance(example, Example) for example in examples):
@@ -140,15 +185,15 @@ def _score_with_sentences(detector: Detector, examples: list[Any]) -> list[dict[
     return _score_examples(detector, examples)
 
 
-def _format_result(result: Result) -> dict[str, Any]:
+def _format_result(result: Result) -> Row:
     values = vars(result) | result.signals
     sentences = json.loads(result.sentences.to_json(orient="records"))
     return {name: values[name] for name in get_score_columns(result.signals)} | {_SENTENCES_COLUMN: sentences}
 
 
-def _select_user_columns(row: dict[str, Any], result_columns: Collection[str]) -> dict[str, Any]:
+def _select_user_columns(row: Row, result: Row, result_columns: Collection[str]) -> Row:
     """Drop the results of an earlier run, and rename the user's columns that collide with the new ones."""
-    stale_columns = _find_stale_columns(row)
+    stale_columns = _find_stale_columns(row, result)
     selected = {}
     for name, value in row.items():
         if name not in stale_columns:
@@ -159,7 +204,7 @@ def _select_user_columns(row: dict[str, Any], result_columns: Collection[str]) -
     return selected
 
 
-def _find_stale_columns(row: dict[str, Any]) -> set[str]:
+def _find_stale_columns(row: Row, result: Row) -> set[str]:
     """Return the columns that an earlier `score` added, unless a value shows that the user edited it."""
     if not row.keys() >= SCORE_FILE_COLUMNS:
         return set()
@@ -170,13 +215,18 @@ def _find_stale_columns(row: dict[str, Any]) -> set[str]:
     first, last = list(row).index("flagged"), list(row).index("familiar")
     probe_names = list(row)[first + 1 : last] if first < last else PROBE_REGISTRY
     stale_columns = {"risk", *(name for name in probe_names if _SCORE_TEXT.fullmatch(cells[name]))}
-    stale_columns |= {name for name in get_score_columns() if cells[name].casefold() in ("", *_BOOLEANS)}
-    if cells["decision"]:
-        stale_columns.discard("decision")
-    if implied := _IMPLIED_VALUES.get(cells["decision"]):
-        conflicts = {name for name in implied if _BOOLEANS.get(cells[name].casefold()) != implied[name]}
-        # If two columns conflict, either may be the edited one.
-        stale_columns = stale_columns - conflicts if conflicts else stale_columns | {"decision"}
+    stale_columns |= {name for name in get_score_columns() if not cells[name]}
+    stale_columns |= {name for name in _BOOLEAN_COLUMNS if cells[name].casefold() in _BOOLEANS}
+    if decision := cells["decision"]:
+        expected = _IMPLIED_VALUES.get(decision, {})
+        conflicts = {name for name in expected if _BOOLEANS.get(cells[name].casefold()) != expected[name]}
+        # The same risk with another decision reveals an edit that is consistent within its row.
+        risk_change = abs(float(cells["risk"] or "nan") - (result.get("risk") or np.nan))
+        if risk_change < _RISK_TOLERANCE and decision != result["decision"]:
+            conflicts.add("flagged")
+        stale_columns -= conflicts  # Of two conflicting columns, either may be the edited one.
+        if expected and not conflicts:
+            stale_columns.add("decision")
     if not cells[ERROR_COLUMN] or (not cells["risk"] and _ERROR_TEXT.fullmatch(cells[ERROR_COLUMN])):
         stale_columns.add(ERROR_COLUMN)
     if "evidence_start" in cells[_SENTENCES_COLUMN] or not (cells[_SENTENCES_COLUMN] or cells["risk"]):

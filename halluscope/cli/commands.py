@@ -16,8 +16,7 @@ lazy import pandas as pd
 from halluscope.cli import options
 from halluscope.errors import HalluscopeError, InputError
 from halluscope.progress import clear_progress, show_activity
-lazy from halluscope.cli.batch_scoring import extract_features, score_rows
-lazy from halluscope.cli.distributed import get_process_state, select_device
+lazy from halluscope.cli.batch_scoring import extract_features, get_process_state, score_rows, select_device
 lazy from halluscope.data import Examples, RowWriter, read_rows
 lazy from halluscope.data.builtin.general import split_general_source
 lazy from halluscope.data.contradictions import create_contradictions

@@ -42,13 +42,10 @@ def plot_causal_scatter(
         labels: Latent names, keyed by index or by (dictionary, index).
     """
     others = sample_rows(table.drop(correlated.union(causal)), MAX_POINTS)
+    square = {"color": SERIES_COLORS[2], "size": 8, "symbol": "square"}
     groups = [
         ("other", others, {"color": GRAY, "size": 5, "opacity": 0.35}),
-        (
-            "top by correlation",
-            table.loc[correlated],
-            {"color": SERIES_COLORS[2], "size": 8, "symbol": "square"},
-        ),
+        ("top by correlation", table.loc[correlated], square),
         ("top by cause", table.loc[causal], {"color": HALLUCINATED_COLOR, "size": 8, "symbol": "diamond"}),
     ]
     traces = [
@@ -101,6 +98,9 @@ def plot_intervention(table: pd.DataFrame, description: str) -> Figure:
     series = [("intervention", ["change", "low", "high"], TRUTHFUL_COLOR, -offset)]
     if table.control.notna().any():
         series.append(("controls", ["control", "control_low", "control_high"], GRAY, offset))
+    ticks = sorted(set(table.strength))
+    x_range = [ticks[0] - 8 * offset, ticks[-1] + 8 * offset]
+    x_axis = {"title": "strength", "tickvals": ticks, "range": x_range}
     for metric, rows in table.sort_values("strength", kind="stable").groupby("metric", sort=False):
         traces = []
         for name, columns, color, shift in series:
@@ -110,23 +110,13 @@ def plot_intervention(table: pd.DataFrame, description: str) -> Figure:
                 f"{name}: {x:+z.3f} [{low:+z.3f}, {high:+z.3f}]"
                 for x, low, high in zip(values, lows, highs, strict=True)
             ]
-            options: Spec = {"error_y": error_bars, "mode": "lines+markers"} | (
-                {} if panels else {"name": name}
-            )
-            traces.append(
-                build_scatter_trace(
-                    rows.strength + shift, values, texts, {"color": color, "size": 8}, **options
-                )
-            )
-        ticks = rows.strength.tolist()
-        x_axis = {
-            "title": "strength",
-            "tickvals": ticks,
-            "range": [ticks[0] - 8 * offset, ticks[-1] + 8 * offset],
-        }
-        panels.append(
-            Panel(traces, 110, _METRIC_TITLES[metric], x_axis, {"title": "change"}, 72, horizontal_lines=[0])
-        )
+            options: Spec = {"error_y": error_bars, "mode": "lines+markers"}
+            if not panels:  # One legend entry for each series.
+                options["name"] = name
+            marker = {"color": color, "size": 8}
+            traces.append(build_scatter_trace(rows.strength + shift, values, texts, marker, **options))
+        title = _METRIC_TITLES[metric]
+        panels.append(Panel(traces, 110, title, dict(x_axis), {"title": "change"}, 72, horizontal_lines=[0]))
     return build_figure(description, *panels, notes=["Lines are 95% intervals."])
 
 
@@ -146,9 +136,9 @@ def plot_replication(table: pd.DataFrame, title: str, labels: Labels | None = No
         kinds += ["original", "replicated" if row["replicated"] else "not replicated"]
         prefixes = "", "match_" if has_match else "new_"
         estimates += [[row[prefix + column] for column in ("effect", "low", "high")] for prefix in prefixes]
-    x_title = "effect (standard deviations)"
+    intervals = pd.DataFrame(estimates, columns=range(3))
     panel = build_interval_panel(
-        names, pd.DataFrame(estimates, columns=range(3)), kinds, _REPLICATION_MARKERS, x_title
+        names, intervals, kinds, _REPLICATION_MARKERS, "effect (standard deviations)"
     )
     panel.vertical_lines, panel.x_axis["rangemode"] = [0], "tozero"
     return build_figure(title, panel, notes=["Lines are 95% intervals."])

@@ -184,6 +184,18 @@ def test_rescoring_keeps_the_users_edits_to_the_output_columns(run_cli, saved, t
         assert status == 0 and originals == {f"{name}_original": value for name, value in expected.items()}
 
 
+def test_a_consistent_edit_of_a_decision_is_kept_and_the_output_resumes(run_cli, saved, data, tmp_path):
+    rows = parse_json_lines(run_cli("score", saved, data)[1])
+    decision = "clear" if rows[0]["decision"] == "flagged" else "flagged"
+    rows[0] |= {"decision": decision, "flagged": decision == "flagged", "familiar": True}
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for _ in range(2):
+        status, _, err = run_cli("score", saved, tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl")
+    first, *others = parse_json_lines((tmp_path / "out.jsonl").read_text())
+    assert status == 0 and "Resumed" in err and first["decision_original"] == decision
+    assert all(list(row) == list(rows[1]) for row in others)
+
+
 def test_score_reads_standard_input_as_it_reads_a_file(run_cli, saved, data, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data.read_bytes())))
     status, out, _ = run_cli("score", saved, "-")

@@ -27,20 +27,20 @@ _MIN_PROSE_WORDS = 4
 def check_layout(preview: list[Row], *, answered: bool) -> Row | None:
     """Return the first row whose columns are valid. Raise if there is none, or if a field is ambiguous."""
     rows = [row for row in preview if not row.record.error and not row.record.example]
-    first_error = None
+    errors = []
     for row in rows:
         try:
             row.check_columns(answered=answered)
         except InputError as error:
-            first_error = first_error or InputError(f"{row.record.where}: {error}")
+            errors.append(f"{row.record.where}: {error}")
             continue
         try:
             check_unread_columns(rows, answered=answered)
         except InputError as error:
             raise InputError(f"{row.record.where}: {error}") from None
         return row
-    if first_error:
-        raise first_error
+    if errors:
+        raise InputError(errors[0])
     return None
 
 

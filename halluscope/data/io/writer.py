@@ -95,9 +95,8 @@ class RowWriter:
                     self._check_identity(self.path, cells)
                     self._header = list(row)
                 input_row = next(input_rows, None)
-                expected = self._serialize_cells(to_builtin(input_row or {}))
-                actual = {name: cell for name, cell in cells.items() if name not in result_columns}
-                if input_row is None or _hash_cells(actual) != _hash_cells(expected):
+                expected = _hash_cells(self._serialize_cells(to_builtin(input_row or {})), result_columns)
+                if input_row is None or _hash_cells(cells, result_columns) != expected:
                     raise self._create_error(
                         f"its row {number} is not a result for row {number} of this input"
                     )
@@ -218,9 +217,9 @@ def _get_sidecar(path: Path, suffix: str) -> Path:
     return path.resolve().with_name(f".{path.resolve().name}.{suffix}")
 
 
-def _hash_cells(cells: dict[str, str]) -> str:
+def _hash_cells(cells: dict[str, str], ignored: Collection[str] = ()) -> str:
     """Empty cells are ignored, because a CSV file gives every row every column."""
-    return hash_values(*sorted(ascii(item) for item in cells.items() if item[1]))
+    return hash_values(*sorted(ascii(item) for item in cells.items() if item[1] and item[0] not in ignored))
 
 
 def _format_cell(value: Any) -> str:
