@@ -32,15 +32,13 @@ def track_progress(
         total: The item count, if `items` has no length.
         unit: The name of one item.
     """
-    is_log_file = not (sys.stderr.isatty() or _is_notebook())
-    interval = _LOG_REFRESH_SECONDS if is_log_file else _REFRESH_SECONDS
-    return _create_bar(iterable=items, desc=name, total=total, unit=unit, mininterval=interval)
+    return ProgressBar(items, desc=name, total=total, unit=unit)
 
 
 @contextmanager
 def show_activity(name: str) -> Iterator[None]:
     """Show `name` during a slow operation that has no steps to count. Also usable as a decorator."""
-    with _create_bar(desc=name, bar_format="{desc}...", mininterval=0) as bar:
+    with ProgressBar(desc=name, bar_format="{desc}...", mininterval=0) as bar:
         # tqdm draws only in `update`, which the blocked calling thread cannot call.
         timer = threading.Timer(_DELAY_SECONDS, bar.update, [0])
         timer.start()
@@ -68,21 +66,23 @@ def clear_progress() -> None:
             bar.clear()
 
 
-def _create_bar(**options: Any) -> tqdm:
-    columns, rows = shutil.get_terminal_size()  # tqdm draws nothing if the terminal reports a size of 0.
-    bar = tqdm(
-        file=_NotebookOutput() if _is_notebook() else sys.stderr,
-        position=None if sys.stderr.isatty() else 0,  # Only a terminal interprets cursor movement.
-        delay=_DELAY_SECONDS,
-        leave=False,
-        miniters=0,
-        smoothing=0,
-        ncols=min(columns - 1, 100),
-        nrows=rows,
-        **options,
-    )
-    _bars.add(bar)
-    return bar
+class ProgressBar(tqdm):
+    """A delayed and erasable bar. It takes tqdm's arguments, so that a library can create it."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        columns, rows = shutil.get_terminal_size()  # tqdm draws nothing if the terminal reports a size of 0.
+        is_log_file = not (sys.stderr.isatty() or _is_notebook())
+        options.setdefault("mininterval", _LOG_REFRESH_SECONDS if is_log_file else _REFRESH_SECONDS)
+        options |= {
+            "file": _NotebookOutput() if _is_notebook() else sys.stderr,
+            "position": None if sys.stderr.isatty() else 0,  # Only a terminal interprets cursor movement.
+            "delay": _DELAY_SECONDS,
+            "leave": False,
+        }
+        super().__init__(
+            *args, **{"miniters": 0, "smoothing": 0, "ncols": min(columns - 1, 100), "nrows": rows} | options
+        )
+        _bars.add(self)
 
 
 def _is_notebook() -> bool:

@@ -66,6 +66,8 @@ CONFIGS = {
     },
     "bloom": {},  # ALiBi ignores position ids, so its prefixes cannot be shared
 }
+CONFIGS["qwen3_5_moe_text"] = {**CONFIGS["qwen3_5_text"], **_EXPERTS, "shared_expert_intermediate_size": 32}
+CONFIGS["gemma4_unified_text"] = {**_ALTERNATING, "global_head_dim": 16, "final_logit_softcapping": 5.0}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # A multimodal kind, with the kind of its text model and the rest of its configuration.
 MULTIMODAL = {
@@ -88,6 +90,8 @@ MULTIMODAL = {
         },
     ),
 }
+MULTIMODAL["gemma4_unified"] = ("gemma4_unified_text", MULTIMODAL["gemma4"][1])
+MULTIMODAL["qwen3_5_moe"] = ("qwen3_5_moe_text", MULTIMODAL["qwen3_5"][1])
 KINDS = (*CONFIGS, *MULTIMODAL)
 CHAT_KINDS = ("llama", "qwen2", "qwen3")
 

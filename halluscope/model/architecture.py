@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 _RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "conv")
 
@@ -45,7 +45,8 @@ class Architecture:
         settings = config.to_dict() if config is not None else {}
         overrides = (settings.get("per_layer_config") or {}).values()
         d_head = max(source.get("head_dim") or 0 for source in (settings, *overrides)) or d_head
-        window = settings.get("sliding_window") or None
+        # A model ignores a key that its configuration class does not declare.
+        window = (settings.get("sliding_window") or None) if hasattr(type(config), "sliding_window") else None
         layer_types = settings.get("layer_types") or ["sliding_attention"] * n_layers
         rope = settings.get("rope_parameters") or {}
         return cls(
@@ -89,5 +90,5 @@ def resolve_layers(layers: Sequence[int] | None, n_layers: int) -> list[int]:
         return list(range(n_layers))
     layers = [int(layers)] if isinstance(layers, Integral) else layers
     if not len(layers) or not all(-n_layers <= layer < n_layers for layer in layers):
-        raise HalluscopeError(f"The model has layers 0 to {n_layers - 1}, got layers={list(layers)}.")
+        raise InputError(f"The model has layers 0 to {n_layers - 1}, got layers={list(layers)}.")
     return [int(layer) % n_layers for layer in layers]

@@ -4,35 +4,42 @@ import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
-from halluscope.model.engine.batching import (
-    get_pass_budget,
-    move_to_device,
-)
+from halluscope.errors import InputError
+from halluscope.model.engine.batching import move_to_device, retry_with_half_budget
 from halluscope.model.engine.prefix_tree import NodePath
-from halluscope.model.engine.session import Session, estimate_bytes_per_token
+from halluscope.model.engine.session import Session, get_default_budget
 from halluscope.model.engine.traversal import traverse
 from halluscope.model.hooked_model import HookedModel
 from halluscope.model.hooks import Hook
+from halluscope.model.interventions import Intervention
 from halluscope.model.sampling import Sampler, TokenSelector
 from halluscope.model.signals import Signal
-from halluscope.model.tokens import ANSWER, CUE, UNGROUNDED, Tokens
+from halluscope.model.templates import THINK_END, THINK_START
+from halluscope.model.tokens import ANSWER, UNGROUNDED, Tokens
 
 MAX_THOUGHT_TOKENS = 1024  # a think block is then closed, and the answer follows
 _DECODING_CONTEXT = 6  # earlier tokens that are decoded with a new one, to settle its spacing
 _MAX_PADDING_TOKENS = 2  # blank tokens between a think block and the answer
+_MAX_MARKER_TOKENS = len(THINK_END)  # a marker may be ordinary text, of one token for each character
 _FINAL = Signal("final")
 
 
 @dataclass(frozen=True)
 class DecodingState:
-    """An answer so far. `pieces` has each token's text; one that ends inside a character has none yet."""
+    """An answer so far.
+
+    Attributes:
+        pieces: Each token's text. One that ends inside a character has none yet.
+        forced_ids: The next tokens, which are not sampled.
+    """
 
     prompt: Tokens
     sampler: Sampler
@@ -42,6 +49,7 @@ class DecodingState:
     log_prob: float = 0.0
     phase: Literal["start", "thoughts", "after_thoughts", "answer", "last_token", "ended"] = "start"
     thought_ids: tuple[int, ...] = ()
+    forced_ids: tuple[int, ...] = ()
 
     @property
     def text(self) -> str:
@@ -56,7 +64,7 @@ class BatchDecoder:
     """Extends answers together. Each prompt is prefilled once, and equal continuations share their nodes.
 
     Args:
-        signals: What `gather` can read. Those under an intervention get a session that follows along.
+        signals: What `gather` can read. Those under an intervention get a separate session.
         edits: Hooks under which the model generates.
     """
 
@@ -69,11 +77,12 @@ class BatchDecoder:
         edits: Sequence[tuple[str, Hook]] = (),
     ) -> None:
         if max_new_tokens < 1:
-            raise HalluscopeError(f"max_new_tokens must be at least 1, got {max_new_tokens}.")
+            raise InputError(f"max_new_tokens must be at least 1, got {max_new_tokens}.")
         backend, self._model, self._max_new_tokens = model.backend, model, max_new_tokens
         self._prompts, self._has_signals = prompts, bool(signals)
         self._end_ids = backend.get_end_token_ids()
-        self._think_start, self._think_end = model.prompt_encoder.think_ids
+        self._encoder = model.prompt_encoder
+        self._marker_ids = {m: tuple(self._encoder.tokenize(m)) for m in (THINK_START, THINK_END)}
         self._prompt_length = max(len(prompt.ids) for prompt in prompts)
         self._selectors: dict[Sampler, TokenSelector] = {}
         hooks = {
@@ -83,28 +92,34 @@ class BatchDecoder:
         max_length = self._prompt_length + max_new_tokens
         hook_names = [name for pairs in hooks.values() for name, _ in pairs]
         layout = backend.select_layout([max_length], hook_names)[max_length]
-        self.sessions = {
-            intervention: Session(
-                backend,
-                [s for s in [_FINAL, *signals] if s.intervention == intervention],
-                layout,
-                pairs,
-                for_generation=True,
-            )
-            for intervention, pairs in hooks.items()
-        }
-        self._is_single = layout == "single"
-        budget = model.batch_tokens or get_pass_budget(
-            backend.device, estimate_bytes_per_token(backend, signals)
-        )
-        self._prompt_paths = {
-            index: path
-            for finished in traverse(list(self.sessions.values()), prompts, budget, prune=False)
-            for index, path in finished.items()
-        }
+        self._is_single, (_, prefixes) = layout == "single", model.get_caches(keep=False)
+        self.sessions: dict[Intervention | None, Session] = {}
+
+        def prefill(budget: int) -> dict[int, NodePath]:
+            for intervention, pairs in hooks.items():
+                group = [signal for signal in [_FINAL, *signals] if signal.intervention == intervention]
+                self.sessions[intervention] = Session(backend, group, layout, pairs, for_generation=True)
+            passes = traverse(list(self.sessions.values()), prompts, budget, prefixes, prune=False)
+            return {**finished for finished in passes}
+
+        budget = model.batch_tokens or get_default_budget(backend, signals)
+        self._prompt_paths = retry_with_half_budget(prefill, budget)
 
     def start(self, prompt_index: int, sampler: Sampler) -> DecodingState:
         return DecodingState(self._prompts[prompt_index], sampler, self._prompt_paths[prompt_index])
+
+    def force_tokens(self, ids: Sequence[int], known: Sequence[DecodingState]) -> DecodingState:
+        """Return the answer `ids`, without thoughts. Only tokens after its longest prefix in `known` run."""
+        counts = [
+            0 if state.thought_ids else sum(takewhile(bool, map(eq, state.ids, ids, strict=False)))
+            for state in known
+        ]
+        base, shared_count = known[np.argmax(counts)], max(counts)
+        prefix, new_ids = base.path[: len(base.prompt.ids) + shared_count], ids[shared_count:]
+        for session in self.sessions.values():
+            path = session.tree.add(prefix, new_ids, [ANSWER] * len(new_ids))
+        self._run()
+        return DecodingState(base.prompt, base.sampler, path, tuple(ids))
 
     def extend(self, states: Sequence[DecodingState]) -> list[DecodingState]:
         """Return each answer with one more token, or marked as ended. Thoughts are skipped over."""
@@ -123,7 +138,10 @@ class BatchDecoder:
         """Return a signal at each answer's newest token."""
         is_answer = signal.position == "answer"
         nodes = [state.path[-1 if is_answer else len(state.prompt.ids) - 1] for state in states]
-        return self.sessions[signal.intervention].gather(signal, np.array(nodes)).cpu()
+        session = self.sessions[signal.intervention]
+        values = session.gather(signal, np.array(nodes)).cpu()
+        session.backend.check_finite(values, signal.kind)
+        return values
 
     def prune(self, states: Sequence[DecodingState]) -> None:
         """Drop the nodes that none of these answers needs."""
@@ -134,9 +152,13 @@ class BatchDecoder:
         session = self.sessions[None]
         tips, rows = np.unique([state.path[-1] for state in states], return_inverse=True)
         logits, token_ids = session.compute_logits(tips), np.zeros(len(states), dtype=np.int64)
-        by_sampler = defaultdict(list)
+        normalizers, by_sampler = logits.logsumexp(-1), defaultdict(list)
+        session.backend.check_finite(normalizers, "output")
         for index, state in enumerate(states):
-            by_sampler[state.sampler].append(index)
+            if state.forced_ids:
+                token_ids[index] = state.forced_ids[0]
+            else:
+                by_sampler[state.sampler].append(index)
         for sampler, indices in by_sampler.items():
             members = [states[index] for index in indices]
             bans = [
@@ -150,10 +172,8 @@ class BatchDecoder:
                 [(state.prompt.ids, state.thought_ids + state.ids) for state in members],
             )
         device_rows = move_to_device(rows, logits.device)
-        log_probs = (
-            logits[device_rows, move_to_device(token_ids, logits.device)] - logits.logsumexp(-1)[device_rows]
-        )
-        children: dict[tuple[int, int], NodePath] = {}
+        log_probs = logits[device_rows, move_to_device(token_ids, logits.device)] - normalizers[device_rows]
+        children: dict[tuple, NodePath] = {}
         extended = [
             self._append(state, token_id, log_prob, children)
             for state, token_id, log_prob in zip(states, token_ids.tolist(), log_probs.tolist(), strict=True)
@@ -171,15 +191,15 @@ class BatchDecoder:
 
     def _get_banned_ids(self, state: DecodingState) -> list[int]:
         """An answer is never empty, and holds no think block. Only one may precede it."""
-        allowed = {"start": self._think_start, "thoughts": self._think_end}.get(state.phase)
-        markers = [] if None in (self._think_start, self._think_end) else [self._think_start, self._think_end]
-        return [i for i in (*markers, *(() if state.phase == "answer" else self._end_ids)) if i != allowed]
+        allowed = {"start": THINK_START, "thoughts": THINK_END}.get(state.phase)
+        markers = [ids[0] for marker, ids in self._marker_ids.items() if len(ids) == 1 and marker != allowed]
+        return markers if state.phase == "answer" else [*markers, *self._end_ids]
 
     def _append(
-        self, state: DecodingState, token_id: int, log_prob: float, children: dict[tuple[int, int], NodePath]
+        self, state: DecodingState, token_id: int, log_prob: float, children: dict[tuple, NodePath]
     ) -> DecodingState:
         def add_node(token_id: int, role: int) -> NodePath:
-            key = (state.path[-1], token_id)
+            key = (state.path[-1], token_id, role)
             if key not in children:
                 for session in self.sessions.values():  # all sessions number their nodes alike
                     children[key] = session.tree.add(state.path, [token_id], [role])
@@ -189,55 +209,67 @@ class BatchDecoder:
 
         if token_id in self._end_ids:
             return copy.replace(state, phase="ended")
-        piece = self._decode_piece(state, token_id)
-        free_tokens = self._model.architecture.n_ctx - len(state.path) - self._max_new_tokens
-        if state.phase == "thoughts" and (
-            len(state.thought_ids) >= MAX_THOUGHT_TOKENS or free_tokens <= _MAX_PADDING_TOKENS + 1
-        ):
-            token_id = self._think_end
-        is_opening = (
-            state.phase == "start"
-            and not state.ids
-            and token_id == self._think_start
-            and free_tokens > _MAX_PADDING_TOKENS + 1
-        )
-        is_padding = (
-            state.phase == "after_thoughts"
-            and piece.isspace()
-            and self._think_end in state.thought_ids[-_MAX_PADDING_TOKENS:]
-        )
-        if is_opening or is_padding or state.phase == "thoughts":
-            is_thought = state.phase == "thoughts" and token_id != self._think_end
-            return copy.replace(
-                state,
-                path=add_node(token_id, UNGROUNDED if is_thought else CUE),
-                thought_ids=(*state.thought_ids, token_id),
-                phase="thoughts" if is_opening or is_thought else "after_thoughts",
-            )
+        state = copy.replace(state, forced_ids=state.forced_ids[1:])
+        if self._encoder.has_thoughts and not state.ids and (thinking := self._think(state, token_id)):
+            if len(thinking.thought_ids) <= len(state.thought_ids):  # it replaced the token with forced ones
+                return thinking
+            return copy.replace(thinking, path=add_node(token_id, UNGROUNDED))
 
-        is_last = len(state.ids) + 1 == self._max_new_tokens
+        piece, is_last = self._decode_piece(state, token_id), len(state.ids) + 1 == self._max_new_tokens
         # Without a chat template a turn is a line, and what follows is the model's own next question.
         line, newline, _ = piece.partition("\n")
         if self._model.template != "chat" and newline and (state.phase == "answer" or line.strip()):
             if not line.strip():
                 return copy.replace(state, phase="ended")
-            line_ids = self._model.tokenizer.encode(line, add_special_tokens=False)
+            line_ids = self._encoder.tokenize(line)
             token_id, piece, is_last = line_ids[0] if len(line_ids) == 1 else token_id, line, True
         has_text = state.phase == "answer" or bool(piece.strip())
-        return DecodingState(
-            state.prompt,
-            state.sampler,
-            add_node(token_id, ANSWER) if self._has_signals or not is_last else state.path,
-            (*state.ids, token_id),
-            (*state.pieces, piece),
-            state.log_prob + log_prob,
-            "last_token" if is_last else "answer" if has_text else state.phase,
-            state.thought_ids,
+        return copy.replace(
+            state,
+            path=add_node(token_id, ANSWER) if self._has_signals or not is_last else state.path,
+            ids=(*state.ids, token_id),
+            pieces=(*state.pieces, piece),
+            log_prob=state.log_prob + log_prob,
+            phase="last_token" if is_last else "answer" if has_text else "after_thoughts",
+        )
+
+    def _think(self, state: DecodingState, token_id: int) -> DecodingState | None:
+        """Return the state after a token of a think block, or None for the answer's first token.
+
+        The markers are found in the text, because each may take several tokens.
+        """
+        ids, closing_ids = (*state.thought_ids, token_id), self._marker_ids[THINK_END]
+        decode, tokenize = self._encoder.decode, self._encoder.tokenize
+        free_count = self._model.architecture.n_ctx - len(state.path) - self._max_new_tokens
+        has_room = free_count > len(closing_ids) + _MAX_PADDING_TOKENS + 1
+        if state.phase == "after_thoughts":
+            is_padding = (
+                decode([token_id]).isspace() and decode(state.thought_ids[-_MAX_PADDING_TOKENS:]).strip()
+            )
+            return copy.replace(state, thought_ids=ids) if is_padding else None
+        text = decode(ids[-_MAX_MARKER_TOKENS:]).lstrip()
+        if state.phase == "start":
+            if has_room and text.startswith(THINK_START):
+                return copy.replace(state, thought_ids=ids, phase="thoughts")
+            if has_room and THINK_START.startswith(text) and len(ids) < _MAX_MARKER_TOKENS:
+                return copy.replace(state, thought_ids=ids)
+            # No block opens, so the tokens so far are repeated as the answer's.
+            path = state.path[: len(state.prompt.ids)]
+            return copy.replace(state, path=path, thought_ids=(), forced_ids=ids, phase="after_thoughts")
+        _, is_closed, rest = text.partition(THINK_END)
+        if rest.strip() and not state.forced_ids:  # one token holds the marker's end and the answer's start
+            marker_end = decode([token_id]).removesuffix(rest)
+            return copy.replace(state, forced_ids=(*tokenize(marker_end), *tokenize(rest)))
+        if is_closed:
+            return copy.replace(state, thought_ids=ids, phase="after_thoughts")
+        must_close = len(ids) >= MAX_THOUGHT_TOKENS or not has_room
+        return copy.replace(
+            state, thought_ids=ids, forced_ids=state.forced_ids or (closing_ids if must_close else ())
         )
 
     def _decode_piece(self, state: DecodingState, token_id: int) -> str:
         """Decode only the last few tokens. The first piece loses the space that separates it from the cue."""
-        decode, start = self._model.prompt_encoder.decode, max(0, len(state.ids) - _DECODING_CONTEXT)
+        decode, start = self._encoder.decode, max(0, len(state.ids) - _DECODING_CONTEXT)
         recent = state.ids[start:]
         known = decode(recent).rstrip("\ufffd") if recent else ""
         piece = decode((*recent, token_id)).rstrip("\ufffd")[len(known) :]

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import align_module_device
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
+lazy from accelerate.utils import align_module_device
 
 from halluscope.model.checksum import compute_checksum
 from halluscope.model.engine.backend import Backend
@@ -29,6 +29,7 @@ from halluscope.model.weight_sharing import (
     get_active_adapters,
     get_address,
     iterate_adapter_layers,
+    list_expert_tensors,
     list_own_tensors,
 )
 
@@ -88,17 +89,17 @@ def _create_sample_views(tensors: list[Tensor]) -> list[list[Shaped[Tensor, " sa
     return [list(group.values()) for group in groups.values()]
 
 
-def compute_fingerprint(backend: Backend, specimen: Tokens) -> dict[str, Any]:
+def compute_fingerprint(backend: Backend, reference_input: Tokens) -> dict[str, Any]:
     """Return JSON values by which `find_differences` recognizes this model in any dtype."""
     dtypes = [name for name, dtype in DTYPES.items() if backend.dtype in (dtype, torch.float32)]
     return {
         **_describe_structure(backend),
         "checksums": {name: _checksum_weights(backend.root, DTYPES[name]) for name in dtypes},
-        "activations": _sample_activations(backend, specimen).tolist(),
+        "activations": _sample_activations(backend, reference_input).tolist(),
     }
 
 
-def find_differences(backend: Backend, specimen: Tokens, expected: dict[str, Any]) -> list[str]:
+def find_differences(backend: Backend, reference_input: Tokens, expected: dict[str, Any]) -> list[str]:
     """Describe how the model differs from the one that gave the fingerprint `expected`."""
     actual, differences = _describe_structure(backend), []
     common_keys = actual["settings"].keys() & expected["settings"].keys()
@@ -113,7 +114,7 @@ def find_differences(backend: Backend, specimen: Tokens, expected: dict[str, Any
         is_equal = _checksum_weights(backend.root, DTYPES[comparable[0]]) == checksums[comparable[0]]
     else:  # the weights are laid out in another way, or both precisions have 16 bits
         is_float32 = "float32" in comparable
-        values, reference = _sample_activations(backend, specimen), np.array(expected["activations"])
+        values, reference = _sample_activations(backend, reference_input), np.array(expected["activations"])
         is_equal = values.shape == reference.shape and np.all(
             np.linalg.norm(values - reference, axis=1)
             <= (_FLOAT32_TOLERANCE if is_float32 else _HALF_TOLERANCE) * np.linalg.norm(reference, axis=1)
@@ -179,30 +180,31 @@ def _checksum_weights(root: nn.Module, dtype: torch.dtype) -> str:
 def _iterate_tensors(root: nn.Module, *, all_buffers: bool = False) -> Iterator[Tensor]:
     """Yield the weights that a forward pass uses, and the persistent buffers or all of them."""
     inactive = {
-        module
+        id(part)
         for _, layer in iterate_adapter_layers(root)
-        for container in (getattr(layer, name) for name in layer.adapter_layer_names)
+        for container in (attrgetter(name)(layer) for name in layer.adapter_layer_names)
         for adapter_name, adapter in container.items()
-        if adapter_name not in get_active_adapters(layer) and isinstance(adapter, nn.Module)
-        for module in adapter.modules()
+        if adapter_name not in get_active_adapters(layer)
+        for part in (adapter.modules() if isinstance(adapter, nn.Module) else [adapter])
     }
     for module in root.modules():
-        if module not in inactive and (module._parameters or module._buffers):
+        if id(module) not in inactive and list_own_tensors(module):
             with _load_offloaded(module):
-                yield from module.parameters(recurse=False)
+                yield from (
+                    weight for weight in module.parameters(recurse=False) if id(weight) not in inactive
+                )
+                yield from list_expert_tensors(module)
                 for name, buffer in module.named_buffers(recurse=False):
                     # A dynamic rotary embedding replaces `inv_freq` according to the length of its input.
-                    is_dynamic = (
-                        hasattr(module, name.replace("inv_freq", "original_inv_freq")) and "inv_freq" in name
-                    )
+                    is_dynamic = "inv_freq" in name and hasattr(module, name.replace("inv_", "original_inv_"))
                     if name not in module._non_persistent_buffers_set or (all_buffers and not is_dynamic):
                         yield buffer
 
 
-def _sample_activations(backend: Backend, specimen: Tokens) -> Float[np.ndarray, "row unit"]:
+def _sample_activations(backend: Backend, reference_input: Tokens) -> Float[np.ndarray, "row unit"]:
     """Random projections of the text's residual stream and logits, which no weight layout affects."""
     features = [Feature(Signal(kind), Mean()) for kind in ("resid_post", "final")]
-    extracted = extract_features(backend, FeatureCache(), [specimen], features, None)
+    extracted = extract_features(backend, FeatureCache(), [reference_input], features, None)
     resid, final = (extracted[feature][0] for feature in features)
     is_fused = set(backend.select_layout([1]).values()) == {"fused"}
     with torch.no_grad():

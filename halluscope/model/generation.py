@@ -4,19 +4,13 @@ import copy
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from halluscope.data import Example
 from halluscope.model.decoding import BatchDecoder, DecodingState
-from halluscope.model.engine.batching import (
-    get_pass_budget,
-    get_token_capacity,
-    halve_budget,
-    plan_batches,
-)
+from halluscope.model.engine.batching import get_token_capacity, plan_batches, retry_with_half_budget
 from halluscope.model.engine.extraction import ShardBuilder, merge_columns
 from halluscope.model.engine.features import get_columns
-from halluscope.model.engine.session import Session, estimate_bytes_per_token
+from halluscope.model.engine.session import Session, estimate_bytes_per_token, get_default_budget
 from halluscope.model.hooked_model import HookedModel
 from halluscope.model.sampling import Sampler
 from halluscope.model.signals import Feature
@@ -45,7 +39,7 @@ def generate_answers(
         ]
     )
     signals = [column.signal for column in columns]
-    builder = ShardBuilder(backend, model.get_feature_cache(), columns) if columns else None
+    builder = ShardBuilder(backend, model.get_caches()[0], columns) if columns else None
 
     def generate_batch(rows: np.ndarray) -> list[list[str]]:
         decoder = BatchDecoder(model, [prompts[row] for row in rows], max_new_tokens, signals)
@@ -64,18 +58,16 @@ def generate_answers(
     sizes = np.array([len(prompt.ids) + len(samplers) * max_new_tokens for prompt in prompts])
     capacity = get_token_capacity(backend.device, estimate_bytes_per_token(backend, signals))
     if set(backend.select_layout(set(sizes - (len(samplers) - 1) * max_new_tokens)).values()) != {"fused"}:
-        capacity = model.batch_tokens or get_pass_budget(
-            backend.device, estimate_bytes_per_token(backend, signals)
-        )
+        capacity = model.batch_tokens or get_default_budget(backend, signals)
+
+    def generate_remaining(capacity: int) -> None:
+        start = len(answers)
+        for rows in plan_batches(sizes[start:], capacity):
+            answers.extend(generate_batch(start + rows))
+            bar.update(len(rows))
+
     with track_progress(name="Generating", total=len(prompts), unit="question") as bar:
-        while len(answers) < len(prompts):
-            rows = len(answers) + plan_batches(sizes[len(answers) :], capacity)[0]
-            try:
-                answers += generate_batch(rows)
-            except torch.OutOfMemoryError:
-                capacity = halve_budget(min(capacity, int(sizes[rows].sum())) if len(rows) > 1 else 1)
-            else:
-                bar.update(len(rows))
+        retry_with_half_budget(generate_remaining, max(1, min(capacity, int(sizes.sum()))))
     return answers
 
 

@@ -1,7 +1,7 @@
 """Forward passes with gradients: to a steering vector, and to activations."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +11,16 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from halluscope.model.engine.backend import Backend, Layout
-from halluscope.model.engine.batching import Indices, get_pass_budget, move_to_device, plan_batches
+from halluscope.model.engine.batching import (
+    Indices,
+    get_pass_budget,
+    move_to_device,
+    plan_batches,
+    retry_with_half_budget,
+)
 from halluscope.model.engine.prefix_tree import ROOT, PrefixTree, sort_depth_first
 from halluscope.model.engine.runners import Capture, create_runner
 from halluscope.model.engine.session import Session
@@ -61,6 +68,7 @@ class GradientBatch:
         self.texts, self.rows, self.layers = texts, rows, layers
         self._backend, self._layout = backend, layout
         self._block_outputs: dict[int, Any] = {}
+        self._max_texts = len(texts)  # in one pass
         self._final: Capture = ("final", backend.architecture.n_layers - 1)
         tree, path, paths = PrefixTree(), ROOT, {}
         self._is_tree = layout in ("fused", "masked")
@@ -72,7 +80,8 @@ class GradientBatch:
     def get_residual(self, layer: int) -> Float[Tensor, "row d_model"]:
         """Return the unsteered `resid_post` at the answers' tokens and at the ends of their prompts."""
         with torch.no_grad():
-            return self._run([("resid_post", layer)])["resid_post", layer].float()
+            capture = ("resid_post", layer)
+            return self._run_in_parts(lambda batch: batch._run([capture])[capture].float())
 
     def select_layer(self, layer: int) -> None:
         """Free the recorded outputs of every other layer."""
@@ -83,9 +92,27 @@ class GradientBatch:
         self, layer: int, vector: Float[Tensor, " d_model"]
     ) -> Float[Tensor, "text d_model"]:
         """Return each last token's state after the final norm, with a gradient to the added vector."""
-        if getattr(
-            self._backend.config and self._backend.config.get_text_config(), "num_kv_shared_layers", 0
-        ):
+        return self._run_in_parts(lambda batch: batch._compute_final_states(layer, vector))
+
+    def _run_in_parts(self, compute: Callable[[GradientBatch], Tensor]) -> Tensor:
+        """After an out-of-memory error, split the batch. The backward pass recomputes one part at a time."""
+
+        def run(count: int) -> Tensor:
+            self._max_texts = count
+            if count == len(self.texts):
+                return compute(self)
+            self._block_outputs = {}
+            parts = [self.texts[start : start + count] for start in range(0, len(self.texts), count)]
+            batches = (GradientBatch(self._backend, self._layout, part, [], self.layers) for part in parts)
+            return torch.cat([checkpoint(compute, batch, use_reentrant=False) for batch in batches])
+
+        return retry_with_half_budget(run, self._max_texts)
+
+    def _compute_final_states(
+        self, layer: int, vector: Float[Tensor, " d_model"]
+    ) -> Float[Tensor, "text d_model"]:
+        config = self._backend.config and self._backend.config.get_text_config()
+        if getattr(config, "num_kv_shared_layers", 0):
             # Later blocks read the keys and values of earlier ones, which therefore cannot be skipped.
             captured = self._run(
                 [self._final], [(HOOK_NAMES["resid_post"].format(layer), lambda x: x + vector.to(x))]

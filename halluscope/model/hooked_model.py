@@ -10,12 +10,13 @@ import torch
 
 from halluscope import plots
 from halluscope.data import Example, build_example, check_example, load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.architecture import Architecture
 from halluscope.model.engine.backend import Backend
 from halluscope.model.engine.cache import FeatureCache
 from halluscope.model.engine.extraction import extract_features
 from halluscope.model.engine.features import LOOKBACK, RESID_MEAN, Features
+from halluscope.model.engine.prefix_cache import PrefixCache
 from halluscope.model.fingerprint import WeightsDigest
 from halluscope.model.hooks import Hook
 from halluscope.model.interventions import create_steering
@@ -61,7 +62,7 @@ class HookedModel:
         batch_tokens: int | None = None,
     ) -> None:
         if batch_tokens is not None and batch_tokens < 1:
-            raise HalluscopeError(f"batch_tokens must be at least 1, got {batch_tokens}.")
+            raise InputError(f"batch_tokens must be at least 1, got {batch_tokens}.")
         self._source: Any = None  # the user's `transformers` model, which may change after this call
         self._source_state: list = []
         self.is_reloadable = True  # whether `name` loads these weights
@@ -72,9 +73,7 @@ class HookedModel:
             model, tokenizer = load_model(name, dtype, device, revision, device_map, tokenizer)
             self._backend = Backend(model, tokenizer, name)
         elif (dtype, device, revision, device_map) != (None,) * 4:
-            raise HalluscopeError(
-                "dtype, device, revision and device_map apply only to a model given by name."
-            )
+            raise InputError("dtype, device, revision and device_map apply only to a model given by name.")
         elif hasattr(model, "hook_dict"):
             self._backend = Backend.from_lens(model)
         else:
@@ -89,6 +88,7 @@ class HookedModel:
         self.n_layers, self.n_heads = self.architecture.n_layers, self.architecture.n_heads
         self.d_model = self.architecture.d_model
         self._feature_cache: tuple[tuple, FeatureCache] | None = None
+        self._prefix_cache: tuple[tuple, PrefixCache] | None = None
         self._weights_digest = WeightsDigest()
 
     @property
@@ -98,19 +98,17 @@ class HookedModel:
             with self._backend.lock:
                 if (state := describe_mutable_state(self._source)) != self._source_state:
                     if self._backend.has_lens_hooks():
-                        raise HalluscopeError(
+                        raise InputError(
                             "The model's storage, hooks or adapters changed while model.lens had hooks. "
                             "Remove those hooks, or leave the steer or edit block."
                         )
-                    self._backend, self._source_state = (
-                        Backend(self._source, self.tokenizer, self.name),
-                        state,
-                    )
+                    self._backend = Backend(self._source, self.tokenizer, self.name)
+                    self._source_state = state
         return self._backend
 
     @property
     def lens(self) -> Any:
-        """The TransformerLens object, on which `inspect` and your own hooks run."""
+        """The TransformerLens object, on which your own hooks run."""
         return self.backend.lens
 
     @property
@@ -162,7 +160,7 @@ class HookedModel:
             if not (allow_long_context and example.context):
                 self._check_length(example, text, 0)
             if not text.answer_length:
-                raise HalluscopeError(f"The answer{_format_location(example)} has no tokens.")
+                raise InputError(f"The answer{_format_location(example)} has no tokens.")
         return texts
 
     def encode_prompts(self, examples: Sequence[Example], max_new_tokens: int = 0) -> list[Tokens]:
@@ -187,13 +185,12 @@ class HookedModel:
     ) -> View:
         """Return one example's whole activations and patterns in `layers`, in float32 on the CPU."""
         example = build_example(question, answer, context)
-        return compute_view(self.backend, example, self.encode_many([example])[0], layers)
+        return compute_view(self.backend, example, self.encode_many([example])[0], layers, self.batch_tokens)
 
     def inspect_attention(self, example: Example, layers: Sequence[int] | None = None) -> AnswerAttention:
-        """Return only the attention rows that predict the answer, in memory linear in the length."""
-        return compute_answer_attention(
-            self.backend, example, self.encode_many([example])[0], layers, self.batch_tokens
-        )
+        """Return only the attention to the prompt, in the rows that predict the answer."""
+        (text,), (_, prefixes) = self.encode_many([example]), self.get_caches(keep=False)
+        return compute_answer_attention(self.backend, example, text, layers, self.batch_tokens, prefixes)
 
     def extract(
         self,
@@ -213,6 +210,8 @@ class HookedModel:
         texts = self.encode_many(load_examples(examples, labelled=False))
         if keep:
             self.get_weights_digest(verify=True)
+        else:
+            self._prefix_cache = None
         return self.read(
             texts, [features] if isinstance(features, Feature) else features, cache=cache, keep=keep
         )
@@ -228,8 +227,8 @@ class HookedModel:
         """`extract`, for texts that are already encoded. A prompt alone has only "prompt_end" signals."""
         backend = self.backend
         with backend.lock:
-            feature_cache = self.get_feature_cache(cache) if keep else FeatureCache()
-            return extract_features(backend, feature_cache, texts, features, self.batch_tokens)
+            feature_cache, prefixes = self.get_caches(cache, keep=keep)
+            return extract_features(backend, feature_cache, texts, features, self.batch_tokens, prefixes)
 
     def get_weights_digest(self, *, verify: bool = False) -> str:
         """Return a key that changes with the weights, the active adapter, the configuration and the dtype.
@@ -243,19 +242,32 @@ class HookedModel:
         with backend.lock:
             return self._weights_digest.get(backend, verify)
 
-    def get_feature_cache(self, directory: str | Path | None = None) -> FeatureCache:
-        """Return the cache of the current weights, or a temporary one while hooks change the model."""
+    def get_caches(
+        self, directory: str | Path | None = None, *, keep: bool = True
+    ) -> tuple[FeatureCache, PrefixCache | None]:
+        """Return the caches of the current weights. The feature cache is temporary unless `keep` is set.
+
+        While hooks change the model, it is always temporary, and there is no prefix cache.
+        """
         backend = self.backend
-        if backend.active_edits or backend.has_user_hooks():
-            return FeatureCache()
-        key = (self.get_weights_digest(), directory or self.cache)
-        if self._feature_cache is None or self._feature_cache[0] != key:
-            self._feature_cache = (key, FeatureCache(*key))
-        return self._feature_cache[1]
+        with backend.lock:
+            if backend.active_edits or backend.has_user_hooks():
+                return FeatureCache(), None
+            digest, device = self._weights_digest.get(backend, verify=False), backend.device
+            if torch.is_autocast_enabled(device.type):
+                digest += f"-{torch.get_autocast_dtype(device.type)}"
+            if self._prefix_cache is None or self._prefix_cache[0] != (digest, device):
+                self._prefix_cache = ((digest, device), PrefixCache())
+            if not keep:
+                return FeatureCache(), self._prefix_cache[1]
+            key = (digest, directory or self.cache)
+            if self._feature_cache is None or self._feature_cache[0] != key:
+                self._feature_cache = (key, FeatureCache(*key))
+            return self._feature_cache[1], self._prefix_cache[1]
 
     def forget(self) -> None:
-        """Free the features that are held in memory."""
-        self._feature_cache = None
+        """Free the features, and the keys and values of recent prompts, that are held in memory."""
+        self._feature_cache = self._prefix_cache = None
 
     def steer(self, vector: Any, layer: int | Sequence[int] | None = None) -> AbstractContextManager[None]:
         """Add `vector` to the `resid_post` of block `layer`, at every position, inside the `with` block.
@@ -284,12 +296,12 @@ class HookedModel:
     def _wrap_hf_model(self, model: Any, tokenizer: Any) -> None:
         if hasattr(model, "get_base_model"):  # a PEFT model, whose adapter layers are inside the base model
             if model.active_peft_config.is_prompt_learning:
-                raise HalluscopeError(
+                raise InputError(
                     f"{model.active_peft_config.peft_type} adapters are not supported. Use LoRA."
                 )
             model = model.get_base_model()
         if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
-            raise HalluscopeError(
+            raise InputError(
                 "model must be a name, a directory, a transformers or PEFT causal language model, a "
                 f"TransformerBridge or a HookedTransformer, got a {type(model).__name__}."
             )
@@ -298,9 +310,7 @@ class HookedModel:
         try:
             tokenizer = tokenizer or load_tokenizer(name)
         except (OSError, ValueError) as error:
-            raise HalluscopeError(
-                "The model has no tokenizer stored with it. Pass one as tokenizer=."
-            ) from error
+            raise InputError("The model has no tokenizer stored with it. Pass one as tokenizer=.") from error
         self.is_reloadable = bool(name) and not any(iterate_adapter_layers(model))
         self._source, self._source_state = model, describe_mutable_state(model)
         self._backend = Backend(model, tokenizer, name or type(model).__name__)
@@ -308,7 +318,7 @@ class HookedModel:
     def _check_length(self, example: Example, text: Tokens, max_new_tokens: int) -> None:
         if len(text.ids) + max_new_tokens > self.architecture.n_ctx:
             addition = f" and max_new_tokens={max_new_tokens}" if max_new_tokens else ""
-            raise HalluscopeError(
+            raise InputError(
                 f"The text{_format_location(example)} is too long: it has {len(text.ids)} tokens{addition}, "
                 f"and the model's context length is {self.architecture.n_ctx}. Shorten it, or use a model "
                 "with a longer context."

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.architecture import Architecture, resolve_layers
 from halluscope.model.hooks import HOOK_NAMES, Hook
 
@@ -61,30 +61,30 @@ def create_steering(
     """
     if isinstance(steering := getattr(direction, "intervention", None), Steering):
         if layer is not None:
-            raise HalluscopeError(f"A steering probe has its own layer, got layer={layer!r}.")
+            raise InputError(f"A steering probe has its own layer, got layer={layer!r}.")
         return steering
     if hasattr(direction, "direction"):
         direction, layer = direction.direction, direction.pooled_layers if layer is None else layer
     try:
         vectors = torch.as_tensor(direction)
     except TypeError, ValueError, RuntimeError:
-        raise HalluscopeError(
+        raise InputError(
             f"A direction must be a vector or a fitted probe that has one, got {type(direction).__name__}."
         ) from None
     d_model = architecture.d_model
     vector_count, remainder = divmod(vectors.numel(), d_model)
     if remainder or not vector_count or vectors.shape[1:] not in ((), (d_model,)):
-        raise HalluscopeError(
+        raise InputError(
             f"A steering vector must have shape ({d_model},) for each layer, got {tuple(vectors.shape)}."
         )
     if not vectors.isfinite().all():
-        raise HalluscopeError("A steering vector must be finite, got NaN or infinity.")
+        raise InputError("A steering vector must be finite, got NaN or infinity.")
     if layer is None and vector_count == 1:
-        raise HalluscopeError("A single steering vector requires `layer`. Or pass its probe, which has one.")
+        raise InputError("A single steering vector requires `layer`. Or pass its probe, which has one.")
     requested_layers: Any = range(-vector_count, 0) if layer is None else layer
     layers = resolve_layers(requested_layers, architecture.n_layers)
     if len(layers) != vector_count:
-        raise HalluscopeError(
+        raise InputError(
             f"The direction holds {vector_count} vectors and requires as many layers, got layer={layer!r}."
         )
     return Steering(vectors, layers)

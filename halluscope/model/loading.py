@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 lazy import transformers
+lazy from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars
 
-from halluscope.errors import HalluscopeError
-from halluscope.progress import show_activity
+from halluscope.errors import InputError
+from halluscope.progress import ProgressBar, show_activity
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MISSING_KEYS_SHOWN = 5
@@ -19,15 +20,15 @@ _MISSING_KEYS_SHOWN = 5
 
 def get_default_dtype(checkpoint_dtype: torch.dtype | None, device: torch.device) -> torch.dtype:
     """Return the checkpoint's own dtype where the hardware runs it natively, else float32."""
-    if device.type == "cuda":
-        native = {torch.float16, *[torch.bfloat16] * torch.cuda.is_bf16_supported(including_emulation=False)}
-    else:
-        native = (
-            {torch.bfloat16}
-            if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-            else set()
-        )
-    return checkpoint_dtype if checkpoint_dtype is not None and checkpoint_dtype in native else torch.float32
+    is_cuda = device.type == "cuda"
+    if checkpoint_dtype == torch.float16 and is_cuda:
+        return torch.float16
+    has_bfloat16 = (
+        torch.cuda.is_bf16_supported(including_emulation=False)
+        if is_cuda
+        else device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    )
+    return torch.bfloat16 if checkpoint_dtype == torch.bfloat16 and has_bfloat16 else torch.float32
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -36,13 +37,27 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         resolved = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=resolved)
     except (RuntimeError, AssertionError) as error:
-        raise HalluscopeError(f"The device {str(device)!r} is not available: {error}") from None
+        raise InputError(f"The device {str(device)!r} is not available: {error}") from None
     return resolved
 
 
 def resolve_commit(name: str, revision: str | None) -> str | None:
     """Return the Hub commit that `revision` points to, or `revision` itself for a local directory."""
     return getattr(transformers.utils.hub.resolve_revision(name, revision), "resolved", revision)
+
+
+@contextmanager
+def _replace_progress_bars() -> Iterator[type[ProgressBar] | None]:
+    """Replace the libraries' bars, which leave a widget in a notebook. Yield the class for downloads."""
+    logging = transformers.utils.logging
+    bar_class = None if are_progress_bars_disabled() else ProgressBar
+    create_bar = ProgressBar if logging.is_progress_bar_enabled() else logging.EmptyTqdm
+    previous = logging.set_tqdm_hook(lambda _, args, options: create_bar(*args, **options))
+    try:
+        with disable_progress_bars():
+            yield bar_class
+    finally:
+        logging.set_tqdm_hook(previous)
 
 
 @show_activity("Loading the model")
@@ -57,59 +72,79 @@ def load_model(
     """Return the model, which has its adapter if `name` is a PEFT adapter, and the tokenizer."""
     if isinstance(dtype, str):
         if dtype not in DTYPES:
-            raise HalluscopeError(f"Unknown dtype {dtype!r}. Choose from {', '.join(DTYPES)}.")
+            raise InputError(f"Unknown dtype {dtype!r}. Choose from {', '.join(DTYPES)}.")
         dtype = DTYPES[dtype]
     device = resolve_device(device)
     try:
-        with _delay_progress_bars():
+        with _replace_progress_bars() as bar_class:
             adapter_file = transformers.utils.find_adapter_config_file(name, revision=revision)
             base_name, base_revision = name, revision
             if adapter_file:
                 adapter_config = json.loads(Path(adapter_file).read_text())
-                base_name, base_revision = (
-                    adapter_config["base_model_name_or_path"],
-                    adapter_config.get("revision"),
-                )
-            model = _load_weights(base_name, base_revision, dtype, device, device_map)
+                base_name = adapter_config["base_model_name_or_path"]
+                base_revision = adapter_config.get("revision")
+            model = _load_weights(base_name, base_revision, dtype, device, device_map, bar_class)
             if adapter_file:
                 _reject_missing_keys(
                     model.load_adapter(name, adapter_kwargs={"revision": revision}).missing_keys
                 )
-            has_own_tokenizer = not adapter_file or transformers.utils.cached_file(
-                name, "tokenizer_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
-            )
+            has_own_tokenizer = not adapter_file or _find_file(name, "tokenizer_config.json", revision)
             source, source_revision = (name, revision) if has_own_tokenizer else (base_name, base_revision)
             return model, tokenizer or load_tokenizer(source, source_revision)
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-        raise HalluscopeError(
+        raise InputError(
             f"Could not load the model {name!r}, which must be a Hugging Face model id or a local directory: "
             f"{str(error).strip().splitlines()[0]}"
         ) from error
 
 
+@_replace_progress_bars()
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # With `mistral-common` installed, the default for Mistral is a tokenizer without character offsets.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=False, mistral_format=False
+    )
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
         raise ValueError("It has no tokenizer files.")
+    # A multimodal checkpoint may store the template with its processor only.
+    if not tokenizer.chat_template and (path := _find_file(name, "chat_template.json", revision)):
+        tokenizer.chat_template = json.loads(Path(path).read_bytes()).get("chat_template")
     return tokenizer
 
 
+def _find_file(name: str, filename: str, revision: str | None) -> str | None:
+    options = {f"_raise_exceptions_for_{kind}": False for kind in ("missing_entries", "connection_errors")}
+    return transformers.utils.cached_file(name, filename, revision=revision, **options)
+
+
+def _select_dtype(config: Any, device: torch.device) -> torch.dtype | str:
+    """Return the default dtype, or "auto" if only the weights have it and the device runs half precision."""
+    if config.model_type == "gpt_neox":  # Pythia's attention scores exceed float16's range and precision
+        return torch.float32
+    stored = config.get_text_config().dtype or config.dtype
+    if stored is None and get_default_dtype(torch.bfloat16, device) == torch.bfloat16:
+        return "auto"
+    return get_default_dtype(stored, device)
+
+
 def _load_weights(
-    name: str, revision: str | None, dtype: torch.dtype | None, device: torch.device, device_map: Any
+    name: str, revision: str | None, dtype: Any, device: torch.device, device_map: Any, bar_class: Any
 ) -> Any:
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(name, **options)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     loader: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    model, report = loader.from_pretrained(
-        name,
-        dtype=dtype or get_default_dtype(config.dtype, device),
-        device_map=device if device_map is None else device_map,
-        output_loading_info=True,
-        **options,
-    )
+    dtype = dtype or _select_dtype(config, device)
+    options |= {
+        "dtype": dtype,
+        "device_map": device if device_map is None else device_map,
+        "tqdm_class": bar_class,
+    }
+    model, report = loader.from_pretrained(name, output_loading_info=True, **options)
     _reject_missing_keys(report["missing_keys"])
-    return model
+    return (
+        model.float() if dtype == "auto" and get_default_dtype(model.dtype, device) != model.dtype else model
+    )
 
 
 def _reject_missing_keys(keys: Any) -> None:
@@ -118,16 +153,3 @@ def _reject_missing_keys(keys: Any) -> None:
         raise ValueError(
             f"The checkpoint has {len(keys)} missing keys, whose weights would be random: {shown}."
         )
-
-
-@contextmanager
-def _delay_progress_bars() -> Iterator[None]:
-    """Show the progress bars of `transformers` only for slow work, and erase them at its end."""
-    logging = transformers.utils.logging
-    previous = logging.set_tqdm_hook(
-        lambda create, args, kwargs: create(*args, **kwargs | {"delay": 2, "leave": False})
-    )
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)

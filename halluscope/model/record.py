@@ -5,18 +5,34 @@ from pathlib import Path
 from typing import Any
 
 from halluscope.data import Example
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError, ModelMismatchError
 from halluscope.model.fingerprint import compute_fingerprint, find_differences, matches_format_1_samples
 from halluscope.model.hooked_model import HookedModel
 from halluscope.model.loading import DTYPES, get_default_dtype, resolve_device
 from halluscope.model.tokens import Tokens
 
-_SPECIMEN = Example("Is it 4°C?", "No, it's 12.", "It is 12.")  # its ids reveal another tokenizer or template
+# Its ids differ under another tokenizer or template.
+_REFERENCE_INPUT = Example("Is it 4°C?", "No, it's 12.", "It is 12.")
 
 
-def create_model_record(model: HookedModel, directory: Path) -> dict[str, Any]:
-    """Return JSON values that identify `model`, for a detector that is saved in `directory`."""
-    backend, specimen = model.backend, _encode_specimen(model)
+def compute_model_fingerprint(model: HookedModel) -> dict[str, Any]:
+    """Return JSON values by which `find_model_differences` recognizes `model` in any dtype."""
+    return compute_fingerprint(model.backend, _encode_reference_input(model))
+
+
+def find_model_differences(model: HookedModel, fingerprint: dict[str, Any] | list[float]) -> list[str]:
+    """Describe how `model` differs from the one that gave `fingerprint`, which is a list in format 1."""
+    if isinstance(fingerprint, list):
+        return [] if matches_format_1_samples(model.backend, fingerprint) else ["its weights differ"]
+    return find_differences(model.backend, _encode_reference_input(model), fingerprint)
+
+
+def create_model_record(model: HookedModel, directory: Path, fingerprint: Any = None) -> dict[str, Any]:
+    """Return JSON values that identify `model`, for a detector that is saved in `directory`.
+
+    Args:
+        fingerprint: The model's, if it is known. Computing it takes a forward pass.
+    """
     is_local = Path(model.name).is_absolute()
     return {
         "name": Path(model.name).name if is_local else model.name,
@@ -28,9 +44,9 @@ def create_model_record(model: HookedModel, directory: Path) -> dict[str, Any]:
         "template": model.template,
         "system": model.prompt_encoder.system,
         "prompt_version": model.prompt_encoder.version,
-        "processing": "processed" if backend.is_processed else "raw",
-        "specimen": specimen.ids.tolist(),
-        "fingerprint": compute_fingerprint(backend, specimen),
+        "processing": "processed" if model.backend.is_processed else "raw",
+        "specimen": _encode_reference_input(model).ids.tolist(),
+        "fingerprint": fingerprint or compute_model_fingerprint(model),
     }
 
 
@@ -53,11 +69,11 @@ def load_matching_model(
             options.setdefault("dtype", get_default_dtype(dtype, device) if record["native"] else dtype)
         model = HookedModel(model, template=record["template"], system=record["system"], **options)
     elif options:
-        raise HalluscopeError(f"{', '.join(options)} cannot be changed on a model that is already loaded.")
-    if record.get("prompt_version", 1) == 1 and _encode_specimen(model).ids.tolist() != record["specimen"]:
-        model = model.with_prompt_version(1)
+        raise InputError(f"{', '.join(options)} cannot be changed on a model that is already loaded.")
+    if (version := record.get("prompt_version", 1)) != model.prompt_encoder.version:
+        model = model.with_prompt_version(version)
     if differences := _compare_with_record(model, record):
-        raise HalluscopeError(
+        raise ModelMismatchError(
             f"The detector was fitted on {record['name']}, and the model {model.name} does not match: "
             f"{'; '.join(differences)}. Pass the right one as model=, or fit again."
         )
@@ -65,7 +81,6 @@ def load_matching_model(
 
 
 def _compare_with_record(model: HookedModel, record: dict[str, Any]) -> list[str]:
-    specimen, fingerprint = _encode_specimen(model), record["fingerprint"]
     actual = {
         "processing": "processed" if model.backend.is_processed else "raw",
         "template": model.template,
@@ -79,19 +94,13 @@ def _compare_with_record(model: HookedModel, record: dict[str, Any]) -> list[str
     differences = [
         messages[key].format(value, record[key]) for key, value in actual.items() if value != record[key]
     ]
-    if specimen.ids.tolist() != record["specimen"]:
+    if _encode_reference_input(model).ids.tolist() != record["specimen"]:
         differences.append("its tokenizer or chat template differs")
-    if isinstance(fingerprint, list):
-        return (
-            differences
-            if matches_format_1_samples(model.backend, fingerprint)
-            else ["its weights differ", *differences]
-        )
-    return differences or find_differences(model.backend, specimen, fingerprint)
+    return differences or find_model_differences(model, record["fingerprint"])
 
 
-def _encode_specimen(model: HookedModel) -> Tokens:
-    return model.prompt_encoder.encode([_SPECIMEN])[0]
+def _encode_reference_input(model: HookedModel) -> Tokens:
+    return model.prompt_encoder.encode([_REFERENCE_INPUT])[0]
 
 
 def _get_portable_path(path: Path, directory: Path) -> str:
@@ -103,14 +112,12 @@ def _get_portable_path(path: Path, directory: Path) -> str:
 
 def _locate_model(record: dict[str, Any], directory: Path) -> str | Path:
     if not record.get("reloadable", True):
-        raise HalluscopeError(
+        raise InputError(
             f"The detector was fitted on a model in memory, {record['name']}. Pass it as model=."
         )
     if not record.get("path"):
         return record["name"]
     path = (directory.expanduser().resolve() / Path(record["path"]).expanduser()).resolve()
     if not path.is_dir():
-        raise HalluscopeError(
-            f"The detector's model is not at {path}. Pass its directory as model= (--model)."
-        )
+        raise InputError(f"The detector's model is not at {path}. Pass its directory as model= (--model).")
     return path

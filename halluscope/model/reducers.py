@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 PerToken = Float[Tensor, "token *shape"]
 Reduced = Float[Tensor, "*shape"]
@@ -65,7 +65,7 @@ class Window(Reducer):
 
     def __post_init__(self) -> None:
         if self.size < 1:
-            raise HalluscopeError(f"Window size must be at least 1, got {self.size}.")
+            raise InputError(f"Window size must be at least 1, got {self.size}.")
 
     def update(
         self, state: tuple[PerToken, Reduced | None] | None, values: PerToken

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.engine.batching import move_to_device
 
 
@@ -23,9 +23,9 @@ class Sampler:
 
     def __init__(self, temperature: float = 0.0, top_p: float | None = None, seed: int | None = None) -> None:
         if not temperature >= 0:
-            raise HalluscopeError(f"temperature must be at least 0, got {temperature}.")
+            raise InputError(f"temperature must be at least 0, got {temperature}.")
         if top_p is not None and not 0 < top_p <= 1:
-            raise HalluscopeError(f"top_p must be in (0, 1], got {top_p}.")
+            raise InputError(f"top_p must be in (0, 1], got {top_p}.")
         self.temperature, self.top_p = temperature, top_p
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
 
@@ -60,6 +60,8 @@ class TokenSelector:
             config.forced_eos_token_id, config._eos_token_tensor, config.do_sample = None, None, False
             self._processors = model._get_logits_processor(config, prompt_length, device=device)
             config.do_sample = bool(sampler.temperature)
+            if config.top_k is None:
+                config.top_k = config._get_default_generation_params()["top_k"]
             self._warpers = model._get_logits_processor(config, prompt_length, device=device)[
                 len(self._processors) :
             ]

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import InitVar, dataclass
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.architecture import Architecture, resolve_layers
 from halluscope.model.hooks import ATTENTION_KINDS, FINAL_HOOK, HOOK_NAMES
 from halluscope.model.interventions import Intervention
@@ -28,29 +28,24 @@ class Signal:
         intervention: Hooks under which it is read, in a forward pass of its own.
         position: "answer" reads each answer token. "prompt_end" reads the prompt's last token, and gives
             every answer token that value.
-        steering: Another name for `intervention`, as in `steering=Steering(vector, layer)`.
     """
 
     kind: str
     layers: Sequence[int] | None = None
     intervention: Intervention | None = None
     position: Position = "answer"
-    steering: InitVar[Intervention | None] = None
 
-    def __post_init__(self, steering: Intervention | None) -> None:
+    def __post_init__(self) -> None:
         if self.kind not in HOOK_NAMES:
-            raise HalluscopeError(f"Unknown signal {self.kind!r}. Choose from {', '.join(HOOK_NAMES)}.")
+            raise InputError(f"Unknown signal {self.kind!r}. Choose from {', '.join(HOOK_NAMES)}.")
         if self.position not in get_args(Position):
-            raise HalluscopeError(f"position must be 'answer' or 'prompt_end', got {self.position!r}.")
-        object.__setattr__(self, "intervention", self.intervention or steering)
+            raise InputError(f"position must be 'answer' or 'prompt_end', got {self.position!r}.")
         if not isinstance(self.intervention, Intervention | None):
-            raise HalluscopeError(f"intervention must be an Intervention or None, got {self.intervention!r}.")
+            raise InputError(f"intervention must be an Intervention or None, got {self.intervention!r}.")
         if self.layers is not None:
             object.__setattr__(self, "layers", tuple(map(int, np.atleast_1d(self.layers))))
             if HOOK_NAMES[self.kind] == FINAL_HOOK and len(self.layers) != 1:
-                raise HalluscopeError(
-                    f"{self.kind!r} exists at the last layer only, got layers={self.layers}."
-                )
+                raise InputError(f"{self.kind!r} exists at the last layer only, got layers={self.layers}.")
 
     def get_layers(self, architecture: Architecture) -> list[int]:
         """Return the non-negative layer indices, and raise if the model lacks this kind in any."""
@@ -63,7 +58,7 @@ class Signal:
             list(available) if self.layers is None else resolve_layers(self.layers, architecture.n_layers)
         )
         if not layers or not set(layers) <= set(available):
-            raise HalluscopeError(
+            raise InputError(
                 f"This model has {self.kind!r} in layers {list(available)} only, got layers={layers}."
             )
         return layers
@@ -89,11 +84,9 @@ class Feature:
 
     def __post_init__(self) -> None:
         if not isinstance(self.reducer, Reducer | None):
-            raise HalluscopeError(
-                f"reducer must be an instance, such as Mean(), or None, got {self.reducer!r}."
-            )
+            raise InputError(f"reducer must be an instance, such as Mean(), or None, got {self.reducer!r}.")
         if len(self.signals) > 1 and self.transform is None:
-            raise HalluscopeError("A feature of several signals needs a `transform` that combines them.")
+            raise InputError("A feature of several signals needs a `transform` that combines them.")
 
     @property
     def signals(self) -> tuple[Signal, ...]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from itertools import takewhile
@@ -10,9 +11,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.tokens import CONTEXT, CUE, UNGROUNDED
 
+PROMPT_VERSION = 3  # saved detectors record it: increase it when any model's prompt changes
 PLAIN_TEMPLATE = "Q: {question}\nA: {answer}"
 THINK_START, THINK_END = "<think>", "</think>"
 _PLACEHOLDER = "\ufdd0{}\ufdd0"
@@ -52,21 +54,35 @@ class Prompt:
 class ChatTemplate:
     """The tokenizer's chat template, up to where it puts the text of the assistant's answer.
 
-    The generation prompt is not always what precedes that text: it may open a think block, or lack a channel.
-
     Args:
-        use_generation_prompt: End with the generation prompt all the same, as detectors of format 1 did.
+        version: 3 is the generation prompt with thinking disabled, plus any header that a finished answer
+            has after it. 2 is the text before a finished answer, and 1 the default generation prompt.
     """
 
-    def __init__(self, tokenizer: Any, use_generation_prompt: bool = False) -> None:
+    def __init__(self, tokenizer: Any, version: int = PROMPT_VERSION) -> None:
         if not tokenizer.chat_template:
-            raise HalluscopeError('This tokenizer has no chat template. Use template="plain".')
-        self._tokenizer, self._use_generation_prompt = tokenizer, use_generation_prompt
+            raise InputError('This tokenizer has no chat template. Use template="plain".')
+        self._tokenizer, self._version = tokenizer, version
         # A score must not depend on the day.
         self._source = _DATE_CALL.sub(
             lambda call: repr(date(2025, 1, 1).strftime(call[2])), tokenizer.get_chat_template()
         )
         self._problems: dict[tuple[str, ...], str | None] = {}
+        self._answer_header = self.turn_end = ""
+        with suppress(TemplateError):  # `render` reports it, with the roles that are refused
+            question, answer = _PLACEHOLDER.format("question"), _PLACEHOLDER.format("answer")
+            finished = self._apply([("user", question), ("assistant", answer)]).rpartition(question)[2]
+            header, is_rendered, self.turn_end = finished.partition(answer)
+            cue = self._apply([("user", question)], add_generation_prompt=True).rpartition(question)[2]
+            if cue.rfind(THINK_START) > cue.rfind(THINK_END):  # thinking cannot be disabled, as in R1
+                self._version = min(version, 2)
+            elif (
+                version >= 3
+                and is_rendered
+                and header.startswith(cue)
+                and THINK_END not in header[len(cue) :]
+            ):
+                self._answer_header = header[len(cue) :]  # a space, or gpt-oss's final channel
 
     def render(self, conversation: Conversation) -> Prompt:
         question = "\n\n".join(filter(None, [conversation.context, conversation.question]))
@@ -76,13 +92,13 @@ class ChatTemplate:
         elif conversation.system:
             turns.insert(0, ("system", conversation.system))
         if problem := self._find_problem(turns):
-            raise HalluscopeError(problem)
+            raise InputError(problem)
         try:
             text = self._render_to_answer(turns)
-            prompt = text if self._use_generation_prompt else text.rstrip(" ")
+            prompt = text if self._version == 1 else text.rstrip(" ")
             cue_start = self._find_cue(turns, prompt, text)
         except TemplateError as error:
-            raise HalluscopeError(f"The chat template refuses this conversation: {error}") from None
+            raise InputError(f"The chat template refuses this conversation: {error}") from None
         return Prompt(
             [*_mark_assistant_turns(prompt[:cue_start], turns), (prompt[cue_start:], CUE)],
             text[len(prompt) :],
@@ -90,17 +106,22 @@ class ChatTemplate:
 
     def _apply(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
         messages = [{"role": role, "content": text} for role, text in turns]
+        options = {"enable_thinking": False} if self._version >= 3 else {}
         return self._tokenizer.apply_chat_template(
-            messages, chat_template=self._source, tokenize=False, add_generation_prompt=add_generation_prompt
+            messages,
+            chat_template=self._source,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            **options,
         )
 
     def _render_to_answer(self, turns: Sequence[Turn]) -> str:
-        if not self._use_generation_prompt:
+        if self._version == 2:
             answer = _PLACEHOLDER.format("answer")
             text, is_rendered, _ = self._apply([*turns, ("assistant", answer)]).rpartition(answer)
             if is_rendered:
                 return text
-        return self._apply(turns, add_generation_prompt=True)
+        return self._apply(turns, add_generation_prompt=True) + self._answer_header
 
     def _find_cue(self, turns: Sequence[Turn], prompt: str, text: str) -> int:
         """The cue is the assistant's header or, where there is none, whatever follows the question."""
@@ -189,7 +210,7 @@ def _parse_format_string(template: str) -> tuple[list[tuple[str, str | None]], s
     try:
         parsed = [(literal, field) for literal, field, _, _ in Formatter().parse(template)]
     except ValueError:
-        raise HalluscopeError(advice) from None
+        raise InputError(advice) from None
     tail, last_field = parsed.pop()
     while parsed and parsed[-1][1] is None:  # an escaped brace splits a literal
         tail = parsed.pop()[0] + tail
@@ -199,7 +220,7 @@ def _parse_format_string(template: str) -> tuple[list[tuple[str, str | None]], s
         or not {"question"} <= fields <= {"question", "context", None}
         or not tail.strip()
     ):
-        raise HalluscopeError(advice)
+        raise InputError(advice)
     cue = tail.lstrip().rstrip(" ")
     gap, _, separator = tail.partition(cue)
     return [*parsed, (gap, None)], cue, separator

@@ -13,9 +13,11 @@ from tokenizers import AddedToken, Tokenizer
 
 from halluscope.data import Example
 from halluscope.data.normalization import map_normalized_offsets, normalize_text
-from halluscope.errors import HalluscopeError
+from halluscope.data.thoughts import find_thoughts
+from halluscope.errors import InputError
 from halluscope.model.templates import (
     PLAIN_TEMPLATE,
+    PROMPT_VERSION,
     THINK_END,
     THINK_START,
     ChatTemplate,
@@ -26,10 +28,10 @@ from halluscope.model.templates import (
 from halluscope.model.tokens import ANSWER, CUE, PROMPT_END, Tokens
 from halluscope.progress import track_progress
 
-PROMPT_VERSION = 2
 # What an answer without a question responds to, without and with a context.
 _DEFAULT_QUESTIONS = ("Tell me a fact.", "What does this text say?")
-_THOUGHTS = re.compile(rf"(?:{THINK_START})?(.*?){THINK_END}\s*(?=\S)", re.DOTALL)
+# A shorter system prompt or passage is not worth the separate forward pass that caching it takes.
+_MIN_SYSTEM_TOKENS, _MIN_PASSAGE_TOKENS = 16, 128
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class _EncodedPrompt:
     cue: str
     cue_ids: list[int]
     separator: str
+    prefix_ends: tuple[int, ...]
 
 
 class PromptEncoder:
@@ -47,21 +50,21 @@ class PromptEncoder:
     Args:
         template: "chat", "plain" or a format string. None is "chat" if the tokenizer has a chat template.
         system: The system prompt of the examples that have none.
-        version: 1 builds the prompts that detectors of format 1 were fitted on.
+        version: The version of the prompts, as a saved detector records it.
     """
 
     def __init__(
         self, tokenizer: Any, template: str | None, system: str | None, version: int = PROMPT_VERSION
     ) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
-            raise HalluscopeError("The model needs a fast Hugging Face tokenizer. Pass one as tokenizer=.")
+            raise InputError("The model needs a fast Hugging Face tokenizer. Pass one as tokenizer=.")
         self.tokenizer, self.system, self.version = tokenizer, system, version
         self.template = template or ("chat" if tokenizer.chat_template else "plain")
         self._tokenizer = _EscapingTokenizer(tokenizer)
         self._bos_text, self._bos_ids = "", []
         self._renderer: ChatTemplate | FormatTemplate
         if self.template == "chat":
-            self._renderer = ChatTemplate(tokenizer, use_generation_prompt=version == 1)
+            self._renderer = ChatTemplate(tokenizer, version)
         else:
             # TransformerLens gives a tokenizer without a BOS token its EOS token as one.
             has_bos = tokenizer.bos_token != tokenizer.eos_token or tokenizer.init_kwargs.get("bos_token")
@@ -78,10 +81,8 @@ class PromptEncoder:
                 self._bos_text, self._bos_ids = (
                     (bos_token, []) if version == 1 else ("", [tokenizer.bos_token_id])
                 )
-        self.think_ids = tuple(map(tokenizer.backend_tokenizer.token_to_id, (THINK_START, THINK_END)))
-        self._has_thoughts = version > 1 and (
-            None not in self.think_ids or THINK_END in str(tokenizer.chat_template)
-        )
+        has_marker = tokenizer.backend_tokenizer.token_to_id(THINK_END) is not None
+        self.has_thoughts = has_marker or "think>" in str(tokenizer.chat_template)  # a reasoning model
 
     def encode(self, examples: Sequence[Example]) -> list[Tokens]:
         """Each distinct prompt is tokenized once, and no token spans the prompt and the answer."""
@@ -89,23 +90,17 @@ class PromptEncoder:
         encoded = []
         for example in track_progress(examples, name="Tokenizing", unit="answer"):
             answer = normalize_text(example.answer)
-            match = _THOUGHTS.match(answer) if self._has_thoughts else None
-            thoughts, answer_offset = (match[1].strip(), match.end()) if match else ("", 0)
-            key = (
-                example.question,
-                example.context,
-                example.system,
-                tuple(map(tuple, example.history)),
-                thoughts,
+            thoughts, answer_offset = (
+                _split_thoughts(answer) if self.has_thoughts and self.version > 1 else ("", 0)
             )
+            history = tuple(map(tuple, example.history))
+            key = (example.question, example.context, example.system, history, thoughts)
             if key not in prompts:
                 prompts[key] = self._encode_prompt(example, thoughts)
             prompt = prompts[key]
             answer_ids, ends = self._encode_answer(prompt, answer[answer_offset:])
             edges = map_normalized_offsets(example.answer, np.r_[0, ends] + answer_offset)
-            edges[-1] = len(
-                example.answer
-            )  # the tokens tile the user's string, surrounding whitespace included
+            edges[-1] = len(example.answer)  # the last token includes trailing whitespace
             encoded.append(
                 Tokens(
                     ids=torch.from_numpy(np.concatenate([prompt.ids, np.array(answer_ids, dtype=np.int64)])),
@@ -113,6 +108,7 @@ class PromptEncoder:
                     offsets=np.stack([edges[:-1], edges[1:]], axis=1),
                     context_end=int((prompt.roles >= CUE).argmax()),
                     answer_start=len(prompt.ids),
+                    prefix_ends=prompt.prefix_ends,
                 )
             )
         return encoded
@@ -120,6 +116,12 @@ class PromptEncoder:
     def find_token_ends(self, text: str) -> Int[np.ndarray, " token"]:
         """Return the end offset in `text` of each of its tokens, when it is encoded on its own."""
         return map_normalized_offsets(text, self._tokenizer.encode(normalize_text(text))[1])
+
+    def tokenize(self, text: str) -> list[int]:
+        """Return the ids of the model's own text as a continuation, with its special tokens active."""
+        return self._tokenizer.encode(self._tokenizer.barrier + self._tokenizer.activate_specials(text))[0][
+            1:
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.backend.decode(list(ids), skip_special_tokens=False)
@@ -131,13 +133,13 @@ class PromptEncoder:
         texts = [self._tokenizer.activate_specials(text) for text, _ in prompt.parts]
         texts[0] = self._tokenizer.activate_specials(self._bos_text) + texts[0]
         ids, token_ends = self._tokenizer.encode("".join(texts))
-        owners = np.cumsum(list(map(len, texts))).searchsorted(token_ends - 1, "right")
-        roles = np.array([role for _, role in prompt.parts], dtype=np.int8)[
-            np.r_[[0] * len(self._bos_ids), owners].astype(int)
-        ]
+        ids, token_ends = self._bos_ids + ids, np.pad(token_ends, (len(self._bos_ids), 0))
+        part_indices = np.cumsum(list(map(len, texts))).searchsorted(token_ends - 1, "right")
+        roles = np.array([role for _, role in prompt.parts], dtype=np.int8)[part_indices]
         roles[-1] = PROMPT_END
         cue_ids, _ = self._tokenizer.encode(texts[-1])
-        return _EncodedPrompt(np.array(self._bos_ids + ids), roles, texts[-1], cue_ids, prompt.separator)
+        prefix_ends = _find_prefix_ends(example, "".join(texts[:-1]), token_ends)
+        return _EncodedPrompt(np.array(ids), roles, texts[-1], cue_ids, prompt.separator, prefix_ends)
 
     def _render(self, example: Example) -> Prompt:
         def prepare(text: str | None, role: str = "user") -> str:
@@ -155,8 +157,8 @@ class PromptEncoder:
         )
         try:
             return self._renderer.render(conversation)
-        except HalluscopeError as error:
-            raise HalluscopeError(f"{example.where}: {error}" if example.where else str(error)) from None
+        except InputError as error:
+            raise InputError(f"{example.where}: {error}" if example.where else str(error)) from None
 
     def _encode_answer(
         self, prompt: _EncodedPrompt, answer: str
@@ -170,6 +172,32 @@ class PromptEncoder:
             prefix, prefix_count = self._tokenizer.barrier + prompt.separator, 1
             ids, ends = self._tokenizer.encode(prefix + answer)
         return ids[prefix_count:], np.maximum.accumulate((ends[prefix_count:] - len(prefix)).clip(0))
+
+
+def find_turn_end_id(tokenizer: Any) -> int | None:
+    """Return the added token that follows the assistant's text in the chat template, if there is one."""
+    suffix = ChatTemplate(tokenizer).turn_end.lstrip() if tokenizer.chat_template else ""
+    return next((i for token, i in tokenizer.get_added_vocab().items() if suffix.startswith(token)), None)
+
+
+def _split_thoughts(answer: str) -> tuple[str, int]:
+    """Return the text of the thought blocks that precede the answer's text, and the offset of that text."""
+    thoughts, offset = [], 0
+    for start, end in find_thoughts(answer):
+        if start > offset or end == len(answer):
+            break
+        thoughts.append(answer[start:end].removeprefix(THINK_START).removesuffix(THINK_END).strip())
+        offset = len(answer) - len(answer[end:].lstrip())
+    return "\n".join(filter(None, thoughts)), offset
+
+
+def _find_prefix_ends(example: Example, prompt: str, token_ends: Int[np.ndarray, " pos"]) -> tuple[int, ...]:
+    """Return the token counts up to the end of the system prompt and of the passage, where each is long."""
+    context = normalize_text(example.context or "")
+    start = max(0, prompt.rfind(context or normalize_text(example.question or "")))
+    system_end, passage_end = token_ends[:-1].searchsorted([start, start + len(context)], "right").tolist()
+    ends = [system_end] if system_end >= _MIN_SYSTEM_TOKENS else []
+    return (*ends, passage_end) if passage_end - system_end >= _MIN_PASSAGE_TOKENS else tuple(ends)
 
 
 class _EscapingTokenizer:

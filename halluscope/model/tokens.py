@@ -21,6 +21,7 @@ class Tokens:
     offsets: Int[np.ndarray, "answer_pos 2"]  # each answer token's character range in the user's answer
     context_end: int
     answer_start: int
+    prefix_ends: tuple[int, ...] = ()  # the lengths of the prefixes that later texts are likely to repeat
 
     @property
     def answer_length(self) -> int:

@@ -1,7 +1,9 @@
 """One example's activations and attention, for looking inside the model."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,27 +13,26 @@ from jaxtyping import Float, Int
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
-from torch.nn.functional import pad
 
 from halluscope import plots
 from halluscope.data import Example
 from halluscope.data.normalization import map_normalized_offsets, normalize_text
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.engine.backend import Backend
-from halluscope.model.engine.batching import Indices, get_pass_budget, plan_batches
+from halluscope.model.engine.batching import Indices, plan_batches, retry_with_half_budget
+from halluscope.model.engine.prefix_cache import PrefixCache
 from halluscope.model.engine.prefix_tree import ROOT, PrefixTree
 from halluscope.model.engine.runners import PATTERN, create_runner
-from halluscope.model.engine.session import compute_lookback, estimate_bytes_per_token
-from halluscope.model.hooks import HOOK_NAMES
+from halluscope.model.engine.session import compute_lookback, get_default_budget
 from halluscope.model.signals import Signal
-from halluscope.model.tokens import Tokens
+from halluscope.model.tokens import ANSWER, PROMPT_END, Tokens
 from halluscope.plots import Figure
 from halluscope.progress import show_activity
 
 AnswerSpan = str | tuple[int, int] | None  # words of the answer, a range of its characters, or all of it
 Vector = Float[Tensor, " d"]  # one for all the layers, or one for each, concatenated
 Heads = Sequence[tuple[int, int]] | None  # (layer, head) pairs, or all
-_MAX_PATTERN_BYTES = 8 * 2**30
+_MAX_PATTERN_BYTES, _PASS_PATTERN_BYTES = 8 * 2**30, 2**26
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +43,7 @@ class AnswerAttention:
     tokens: Tokens
     text: list[str]  # each position's token; a character that spans several is in the first
     layers: list[int]
-    answer_rows: Float[Tensor, "layer head answer_pos key"]
+    answer_rows: Float[Tensor, "layer head answer_pos prompt_pos"]
 
     def attention(self, stretch: AnswerSpan = None, heads: Heads = None) -> pd.DataFrame:
         """Return the mean attention to each token of the passage, or of the prompt if there is none.
@@ -68,7 +69,7 @@ class AnswerAttention:
 
     def _find_head(self, layer: int, head: int) -> tuple[int, int]:
         if layer not in self.layers or not 0 <= head < self.answer_rows.shape[1]:
-            raise HalluscopeError(
+            raise InputError(
                 f"There is no head {head} of layer {layer}. The view has {self.answer_rows.shape[1]} heads "
                 f"in each of the layers {self.layers}."
             )
@@ -81,7 +82,7 @@ class AnswerAttention:
         else:
             start, end = (0, len(answer)) if span is None else span
         if not 0 <= start < end <= len(answer):
-            raise HalluscopeError(f"stretch={span!r} is not a part of the answer's {len(answer)} characters.")
+            raise InputError(f"stretch={span!r} is not a part of the answer's {len(answer)} characters.")
         return start, end
 
     def locate_passage(self) -> tuple[Indices, Indices]:
@@ -149,35 +150,29 @@ class View(AnswerAttention):
         return {name: tuple(getattr(self, name).shape) for name in ("resid_post", "pattern", "lookback")}
 
     def _split_by_layer(self, vector: Vector) -> Float[Tensor, "#layer 1 d_model"]:
-        vector, (layer_count, _, width) = (
-            torch.as_tensor(vector).detach().float().cpu(),
-            self.resid_post.shape,
-        )
+        vector = torch.as_tensor(vector).detach().float().cpu()
+        layer_count, _, width = self.resid_post.shape
         if vector.numel() not in (width, layer_count * width):
-            raise HalluscopeError(
+            raise InputError(
                 f"The vector must have {width} values, or that many for each of the view's {layer_count} "
                 f"layers, got {vector.numel()}. Choose the layers with `inspect(..., layers=)`."
             )
         return vector.reshape(-1, 1, width)
 
 
-@show_activity("Running the model")
-@torch.no_grad()
-def compute_view(backend: Backend, example: Example, tokens: Tokens, layers: Sequence[int] | None) -> View:
+def compute_view(
+    backend: Backend, example: Example, tokens: Tokens, layers: Sequence[int] | None, budget: int | None
+) -> View:
     layers = Signal("lookback", layers).get_layers(backend.architecture)
     byte_count = 4 * len(layers) * backend.architecture.n_heads * len(tokens.ids) ** 2
     if byte_count > _MAX_PATTERN_BYTES:
-        raise HalluscopeError(
+        raise InputError(
             f"The attention patterns of {len(tokens.ids)} tokens take {byte_count / 2**30:.0f} GB. "
             "Pass fewer `layers`."
         )
-    resid_names, pattern_names = (
-        [HOOK_NAMES[kind].format(i) for i in layers] for kind in ("resid_post", "lookback")
-    )
-    readers = dict.fromkeys(resid_names + pattern_names, lambda activation: activation.float().cpu())
-    captured = backend.run(tokens.ids[None].to(backend.device), readers)
-    resid_post, pattern = (
-        torch.cat([captured[name] for name in names]) for names in (resid_names, pattern_names)
+    every_row_read = copy.replace(tokens, roles=np.full_like(tokens.roles, ANSWER))
+    pattern, resid_post = _capture_rows(
+        backend, every_row_read, layers, len(tokens.ids), budget, with_resid=True
     )
     tree = PrefixTree()
     tree.add(ROOT, tokens.ids.numpy(), tokens.roles)
@@ -189,30 +184,63 @@ def compute_view(backend: Backend, example: Example, tokens: Tokens, layers: Seq
         compute_lookback(side_sums, batch)[:-1], "answer_pos layer head -> layer head answer_pos"
     )
     text = _decode_pieces(backend.tokenizer.backend_tokenizer, tokens.ids.tolist())
-    return View(example, tokens, text, layers, rows[:, :, :-1], resid_post, pattern, lookback)
+    answer_rows = rows[:, :, :-1, : tokens.answer_start]
+    return View(example, tokens, text, layers, answer_rows, resid_post, pattern, lookback)
+
+
+def compute_answer_attention(
+    backend: Backend,
+    example: Example,
+    tokens: Tokens,
+    layers: Sequence[int] | None,
+    budget: int | None,
+    prefixes: PrefixCache | None,
+) -> AnswerAttention:
+    layers = Signal("lookback", layers).get_layers(backend.architecture)
+    rows, _ = _capture_rows(backend, tokens, layers, tokens.answer_start, budget, prefixes)
+    text = _decode_pieces(backend.tokenizer.backend_tokenizer, tokens.ids.tolist())
+    return AnswerAttention(example, tokens, text, layers, rows[:, :, :-1])
 
 
 @show_activity("Running the model")
 @torch.no_grad()
-def compute_answer_attention(
-    backend: Backend, example: Example, tokens: Tokens, layers: Sequence[int] | None, budget: int | None
-) -> AnswerAttention:
-    layers, length = Signal("lookback", layers).get_layers(backend.architecture), len(tokens.ids) - 1
-    layout = backend.select_layout([length])[length]
-    runner, tree = create_runner(backend, layout, {(PATTERN, layer) for layer in layers}), PrefixTree()
-    budget = budget or get_pass_budget(backend.device, estimate_bytes_per_token(backend, []))
-    path, parts = ROOT, []
-    for positions in plan_batches(
-        np.ones(length, dtype=np.int64), budget if layout in ("fused", "masked") else length
-    ):
-        path = tree.add(path, tokens.ids.numpy()[positions], tokens.roles[positions])
-        captured = runner.run(tree.take_batch())
-        rows = torch.stack([captured[PATTERN, layer].float().cpu() for layer in layers])
-        parts.append(
-            pad(rearrange(rows, "layer row head key -> layer head row key"), (0, length - len(path)))
-        )
-    text = _decode_pieces(backend.tokenizer.backend_tokenizer, tokens.ids.tolist())
-    return AnswerAttention(example, tokens, text, layers, torch.cat(parts, dim=2))
+def _capture_rows(
+    backend: Backend,
+    tokens: Tokens,
+    layers: list[int],
+    key_count: int,
+    budget: int | None,
+    prefixes: PrefixCache | None = None,
+    with_resid: bool = False,
+) -> tuple[Float[Tensor, "layer head read_row key"], Float[Tensor, "layer read_row d_model"]]:
+    """Return the attention to the first `key_count` keys and, `with_resid`, the residual stream."""
+    architecture, length, is_read = backend.architecture, len(tokens.ids), tokens.roles >= PROMPT_END
+    layout, read_count = backend.select_layout([length])[length], int(is_read.sum())
+    captures = set(product([PATTERN, "resid_post"] if with_resid else [PATTERN], layers))
+    pattern = torch.zeros(len(layers), architecture.n_heads, read_count, key_count)
+    resid = torch.zeros(len(layers), read_count if with_resid else 0, architecture.d_model)
+    max_read_rows = max(1, _PASS_PATTERN_BYTES // (4 * len(layers) * architecture.n_heads * length))
+
+    def run(budget: int) -> None:
+        runner, tree, row = create_runner(backend, layout, captures), PrefixTree(), 0
+        path = prefixes.restore(runner, tree, [tokens], budget) if prefixes else ROOT
+        start, sizes = len(path), np.where(is_read, -(-budget // max_read_rows), 1)
+        for indices in plan_batches(sizes[start:], budget if layout in ("fused", "masked") else sizes.sum()):
+            positions = start + indices
+            path = tree.add(path, tokens.ids.numpy()[positions], tokens.roles[positions])
+            captured, rows = runner.run(tree.take_batch()), slice(row, row + is_read[positions].sum())
+            row = rows.stop
+            for index, layer in enumerate(layers):
+                pattern[index, :, rows, : len(path)] = captured[PATTERN, layer][..., :key_count].transpose(
+                    0, 1
+                )
+                if with_resid:
+                    resid[index, rows] = captured["resid_post", layer]
+
+    retry_with_half_budget(run, budget or get_default_budget(backend, []))
+    backend.check_finite(pattern, "attention")
+    backend.check_finite(resid, "resid_post")
+    return pattern, resid
 
 
 def _find_overlapping_tokens(offsets: Int[np.ndarray, "token 2"], characters: tuple[int, int]) -> Indices:

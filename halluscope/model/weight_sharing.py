@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 lazy from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 # TransformerLens splits these projections by their `weight`, which would drop an adapter's effect.
 _JOINT_PROJECTIONS = ("c_attn", "query_key_value", "qkv_proj", "gate_up_proj")
@@ -28,7 +28,8 @@ def copy_sharing_weights(model: Any, *, frozen: bool = False) -> Any:
         offloaded = getattr(vars(module).get("_hf_hook"), "weights_map", None)
         # A hook may be a bound method of an object that is large, or that collects what the hook sees.
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        memo |= {id(shared): shared for shared in (offloaded, *hooks) if shared is not None}
+        weights = [value for value in vars(module).values() if isinstance(_unwrap_tensor(value), Tensor)]
+        memo |= {id(shared): shared for shared in (offloaded, *hooks, *weights) if shared is not None}
     return copy.deepcopy(model, memo).eval()
 
 
@@ -54,7 +55,7 @@ def build_lens(hf_model: Any, tokenizer: Any, name: str) -> Any:
             model, type(model).__name__, hf_config=model.config, tokenizer=lens_tokenizer, model_name=name
         )
     except (ValueError, NotImplementedError) as error:
-        raise HalluscopeError(f"TransformerLens cannot wrap the model {name!r}: {error}") from error
+        raise InputError(f"TransformerLens cannot wrap the model {name!r}: {error}") from error
 
 
 def iterate_adapter_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -68,7 +69,16 @@ def iterate_adapter_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def get_active_adapters(layer: Any) -> list[str]:
     """Return the names of the adapters that a PEFT layer adds to its base weights in a forward pass."""
-    return [] if layer.disable_adapters or layer.merged else list(layer.active_adapters)
+    is_merged = getattr(layer, "merged", False)  # the wrappers of `modules_to_save` lack this attribute
+    return [] if layer.disable_adapters or is_merged else list(layer.active_adapters)
+
+
+def reject_activated_lora(model: nn.Module) -> None:
+    """Such an adapter acts only from offsets that `PeftModel.forward` computes for each whole text."""
+    for _, layer in iterate_adapter_layers(model):
+        for name, variant in getattr(layer, "lora_variant", {}).items():
+            if type(variant).__name__.startswith("ALora") and name in get_active_adapters(layer):
+                raise InputError(f"The adapter {name!r} is an activated LoRA, which is not supported.")
 
 
 def is_library_hook(hook: Callable) -> bool:
@@ -78,10 +88,22 @@ def is_library_hook(hook: Callable) -> bool:
 
 
 def list_own_tensors(module: nn.Module) -> list[Tensor]:
-    """Return the parameters and buffers of `module`, without those of its children."""
-    return [
-        tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None
-    ]
+    """Return the weights and buffers of `module`, without those of its children."""
+    tensors = (*module._parameters.values(), *module._buffers.values(), *list_expert_tensors(module))
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def list_expert_tensors(module: nn.Module) -> list[Tensor]:
+    """MXFP4 experts hold their weights and scales in plain attributes, which PyTorch does not list."""
+    values = vars(module).values() if type(module).__name__.endswith("Experts") else ()
+    return [tensor for tensor in map(_unwrap_tensor, values) if isinstance(tensor, Tensor)]
+
+
+def _unwrap_tensor(value: Any) -> Any:
+    """Return the tensor inside a Triton kernel's wrapper or `PrecisionConfig`."""
+    for name in ("weight_scale", "storage", "data"):
+        value = value if isinstance(value, Tensor) else getattr(value, name, value)
+    return value
 
 
 def get_address(tensor: Tensor) -> int:

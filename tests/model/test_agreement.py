@@ -87,7 +87,10 @@ def test_answer_attention_has_the_predicting_rows_and_no_others(load_pair, kind,
         attention = model.inspect_attention(EXAMPLES[6], [1, 2])
     pattern = reference.compute_activations(hf_model, attention.tokens.ids)["pattern"]
     assert (
-        compute_error(attention.answer_rows, pattern[1:3, :, attention.tokens.answer_start - 1 : -1, :-1])
+        compute_error(
+            attention.answer_rows,
+            pattern[1:3, :, attention.tokens.answer_start - 1 : -1, : attention.tokens.answer_start],
+        )
         < 1e-4
     )
     assert kind == "bloom" or max(length for _, length in shapes) == 40

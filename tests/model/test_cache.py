@@ -23,7 +23,7 @@ from halluscope.model.engine.features import RESID_MEAN
 @pytest.fixture
 def small_shards(monkeypatch):
     """A shard for each text."""
-    monkeypatch.setattr(extraction, "get_pass_budget", lambda *args: 1)
+    monkeypatch.setattr(extraction, "get_default_budget", lambda *args: 1)
     monkeypatch.setattr(extraction, "_SHARD_TOKENS", 1)
 
 
@@ -34,7 +34,7 @@ def text_counts(monkeypatch):
     monkeypatch.setattr(
         extraction,
         "traverse",
-        lambda sessions, texts, budget: counts.append(len(texts)) or traverse(sessions, texts, budget),
+        lambda sessions, texts, *args: counts.append(len(texts)) or traverse(sessions, texts, *args),
     )
     return counts
 

@@ -1,5 +1,7 @@
 """The tokens that are scored are those of the conversation as `apply_chat_template` renders it."""
 
+from itertools import chain, repeat
+
 import pytest
 import synthetic
 import tiny
@@ -7,7 +9,10 @@ from model import reference
 
 import halluscope as hs
 from halluscope import Example
+from halluscope.model.decoding import BatchDecoder
+from halluscope.model.generation import generate_answers
 from halluscope.model.record import create_model_record, load_matching_model
+from halluscope.model.sampling import Sampler, TokenSelector
 from halluscope.model.tokenization import PromptEncoder
 from halluscope.model.tokens import UNGROUNDED
 
@@ -18,7 +23,8 @@ TEMPLATES = {
         "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.role != 'assistant' %}{{ m.content }}{% else %}"
         "{% if loop.last %}<think>\n\n</think>\n\n{% endif %}{{ " + _FINAL_TEXT + " }}{% endif %}<|im_end|>\n"
-        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+        "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}",
         "<|im_start|>assistant\n<think>\n\n</think>\n\n",
     ),
     "open think block": (
@@ -52,10 +58,9 @@ def make_tokenizer(template):
     return tokenizer
 
 
-def render_ids(tokenizer, turns):
-    return tokenizer.apply_chat_template([{"role": role, "content": text} for role, text in turns])[
-        "input_ids"
-    ]
+def render_ids(tokenizer, turns, **options):
+    messages = [{"role": role, "content": text} for role, text in turns]
+    return tokenizer.apply_chat_template(messages, **options)["input_ids"]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -149,18 +154,121 @@ def test_spans_skip_the_thoughts_and_index_the_users_string(reasoning_directory)
     ]
 
 
-def test_generated_thoughts_are_not_streamed_and_score_as_offline(reasoning_directory, monkeypatch):
-    model = hs.HookedModel(reasoning_directory)
-    model.tokenizer.chat_template = TEMPLATES["open think block"][0]
-    model = hs.HookedModel(model.lens)
-    detector = hs.Detector(model, "centroid,lookback,likelihood").fit(synthetic.examples(12))
-    generated = "<think>\n777\n</think>\n\nthe city"
-    script = iter([*model.encode("Who?", generated).ids[len(model.encode("Who?", "x").ids) - 1 :], 1])
-    monkeypatch.setattr("halluscope.model.sampling.TokenSelector.select", lambda *args: [int(next(script))])
-    result = detector.generate("Who?")
-    assert result.answer == "the city"
-    assert result.risk == pytest.approx(detector.score("Who?", generated).risk, abs=1e-4)
-    assert result.risk != pytest.approx(detector.score("Who?", "the city").risk, abs=1e-4)
+_TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+_OPEN = "{% if add_generation_prompt %}<|im_start|>assistant\n"
+_EMPTY_BLOCK = "<think>\n\n</think>\n\n"
+# Templates whose generation prompt is not the text before a finished answer.
+GENERATION_TEMPLATES = {
+    "empty channel": _TURNS + _OPEN + "{% if not enable_thinking %}<s>thought\n</s>{% endif %}{% endif %}",
+    "thinks by default": "{{ '/no_think' if enable_thinking is false else '/think' }}"
+    + _TURNS
+    + _OPEN
+    + "{% if enable_thinking is false %}"
+    + _EMPTY_BLOCK
+    + "{% endif %}{% endif %}",
+    "never thinks": _TURNS.replace(
+        "{{ m.content",
+        "{% if m.role == 'assistant' and loop.last %}" + _EMPTY_BLOCK + "{% endif %}{{ m.content",
+    )
+    + _OPEN
+    + "{% endif %}",
+    "system in the last turn": "<s>{% for m in messages if m.role != 'system' %}"
+    "{% if m.role == 'assistant' %} {{ m.content }}</s>{% else %}[INST] "
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
+    "{{ m.content }}[/INST]{% endif %}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("name", GENERATION_TEMPLATES)
+def test_the_prompt_is_the_generation_prompt_without_thinking(name):
+    tokenizer, history = make_tokenizer(GENERATION_TEMPLATES[name]), (("user", "Hi."), ("assistant", "Yes?"))
+    turns = [("system", "Be brief."), *history, ("user", "Who?")]
+    expected = render_ids(tokenizer, turns, add_generation_prompt=True, enable_thinking=False)
+    example = Example("Who?", "The author.", system="Be brief.", history=history)
+    current, previous = (
+        PromptEncoder(tokenizer, None, None, version).encode([example])[0] for version in (3, 2)
+    )
+    assert (
+        current.ids[: current.answer_start].tolist()
+        == expected
+        != previous.ids[: previous.answer_start].tolist()
+    )
+    assert tokenizer.decode(current.ids[current.answer_start :]) == " " * ("system" in name) + "The author."
+
+
+@pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, *(template for template, _ in TEMPLATES.values())])
+def test_other_templates_keep_the_ids_of_version_2(template):
+    example, tokenizer = Example("Who?", "Me.", "A passage.", system="Be brief."), make_tokenizer(template)
+    current, previous = (
+        PromptEncoder(tokenizer, None, None, version).encode([example])[0] for version in (3, 2)
+    )
+    assert current.sort_key.tolist() == previous.sort_key.tolist()
+
+
+@pytest.fixture(
+    scope="module", params=[["<think>", "</think>"], [], [">The"]], ids=["tokens", "text", "merged"]
+)
+def thinking_model(request, tmp_path_factory):
+    """Its generation prompt opens a think block, and its markers are single tokens or ordinary text."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(request.param)
+    tokenizer.chat_template = _TURNS + _OPEN + "<think>{% endif %}"
+    return hs.HookedModel(
+        tiny.save("llama", tmp_path_factory.mktemp("thinking"), vocab_size=420), tokenizer=tokenizer
+    )
+
+
+@pytest.mark.parametrize("answer", ["<think>777</think>\n\nThe author.", "777</think>The author."])
+def test_thoughts_are_found_whatever_their_tokens(thinking_model, answer):
+    tokens = thinking_model.inspect("Who?", answer).tokens
+    assert thinking_model.tokenizer.decode(tokens.ids[tokens.answer_start :]) == "The author."
+
+
+@pytest.mark.parametrize(
+    ("generated", "expected"),
+    [
+        ("<think>\n777\n</think>\n\nThe city", "The city"),
+        ("\n<think>777</think>The city", "The city"),
+        ("<think></think>The city", "The city"),
+        ("<th>The city", "<th>The city"),
+        ("The city", "The city"),
+    ],
+)
+def test_generated_thoughts_are_not_in_the_answer(thinking_model, monkeypatch, generated, expected):
+    script = iter([*thinking_model.tokenizer.encode(generated), thinking_model.tokenizer.eos_token_id])
+    monkeypatch.setattr(TokenSelector, "select", lambda *args: [next(script)])
+    assert generate_answers(thinking_model, [Example("Who?", "")], 20, [Sampler()]) == [[expected]]
+
+
+@pytest.mark.parametrize("limit", [20, 10_000], ids=["thought limit", "context length"])
+def test_endless_thoughts_are_closed(thinking_model, monkeypatch, limit):
+    encode = thinking_model.tokenizer.encode
+    script = chain(encode("<think>"), repeat(*encode("7")))
+    monkeypatch.setattr(TokenSelector, "select", lambda *args: [next(script)])
+    monkeypatch.setattr("halluscope.model.decoding.MAX_THOUGHT_TOKENS", limit)
+    prompts = thinking_model.encode_prompts([Example("Who?", "", "7" * (tiny.N_CTX - 80))])
+    decoder = BatchDecoder(thinking_model, prompts, 1)
+    (state,) = decoder.extend([decoder.start(0, Sampler())])
+    assert thinking_model.tokenizer.decode(state.thought_ids).endswith("777</think>") and state.text == "7"
+    assert len(state.path) < tiny.N_CTX
+
+
+def test_a_version_2_record_keeps_its_prompts_even_if_the_reference_input_is_equal(save_tiny_model, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = GENERATION_TEMPLATES["system in the last turn"]
+    model = hs.HookedModel(save_tiny_model("llama"), tokenizer=tokenizer)
+    loaded = load_matching_model(
+        create_model_record(model.with_prompt_version(2), tmp_path), tmp_path, model, {}
+    )
+    example = Example("Who?", "Me.", system="Be brief.", history=HISTORY)
+    texts = [tokenizer.decode(each.encode_many([example])[0].ids) for each in (loaded, model)]
+    assert "Be brief.\n\nHello." in texts[0] and "Be brief.\n\nWho?" in texts[1]
+
+
+def test_the_templates_end_of_turn_token_ends_an_answer(model, monkeypatch):
+    script = iter(model.tokenizer.encode("The city<|im_end|>\n<|im_start|>user"))
+    monkeypatch.setattr(TokenSelector, "select", lambda *args: [next(script)])
+    assert generate_answers(model, [Example("Who?", "")], 20, [Sampler()]) == [["The city"]]
 
 
 def test_a_format_1_record_gets_the_prompts_that_it_was_fitted_on(reasoning_directory, tmp_path):

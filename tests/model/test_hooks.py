@@ -57,7 +57,9 @@ def test_steers_nest_and_reach_inspect(model):
 
 def test_a_steered_signal_is_read_apart_from_the_plain_ones(load_pair):
     model, hf_model = load_pair("llama")
-    plain, steered = (Feature(Signal("resid_post", steering=s), Mean()) for s in (None, Steering(VECTOR, 1)))
+    plain, steered = (
+        Feature(Signal("resid_post", intervention=s), Mean()) for s in (None, Steering(VECTOR, 1))
+    )
     features = model.extract(EXAMPLES, [plain, steered])
     assert (
         compute_error(features[plain], compute_reference_means(model, hf_model, lambda resid: resid)) < 1e-4

@@ -218,7 +218,8 @@ def test_a_chat_template_that_prints_the_date_prints_a_fixed_one():
 def test_a_chat_template_that_cannot_hold_the_turns_names_the_row(template, message):
     with pytest.raises(HalluscopeError, match=message):
         decode_parts(
-            Example("Who?", "Me.", system="Be brief.", where="row 7"), tokenizer=make_tokenizer(template)
+            Example("Who?", "Me.", history=[("user", "Hi."), ("assistant", "Yes?")], where="row 7"),
+            tokenizer=make_tokenizer(template),
         )
 
 

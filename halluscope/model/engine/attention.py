@@ -45,14 +45,14 @@ def compute_pattern(
     settings: AttentionSettings,
 ) -> Float[Tensor, "block kv_head row key"]:
     """Eager attention weights. The rows of the query heads that share a key head are concatenated."""
-    scores = (query @ key.mT).float() * settings.scale
+    scores = query.float() @ key.float().mT * settings.scale  # the product can overflow in float16
     if settings.softcap is not None:
         scores = settings.softcap * torch.tanh(scores / settings.softcap)
     scores = scores + bias
     if settings.sinks is None:
         return scores.softmax(-1)
     _, kv_heads, rows, _ = query.shape
-    sinks = settings.sinks.float().repeat_interleave(kv_heads * rows // len(settings.sinks))
+    sinks = settings.sinks.to(scores).repeat_interleave(kv_heads * rows // len(settings.sinks))
     return (scores - torch.logaddexp(scores.logsumexp(-1), sinks.view(kv_heads, rows))[..., None]).exp()
 
 

@@ -18,7 +18,8 @@ from halluscope.model.checksum import compute_checksum
 from halluscope.model.engine.fused_model import FUSED_MODEL_TYPES, FusedModel
 from halluscope.model.engine.overlap import compute_token_classes
 from halluscope.model.hooks import Hook
-from halluscope.model.weight_sharing import build_lens, is_library_hook
+from halluscope.model.tokenization import find_turn_end_id
+from halluscope.model.weight_sharing import build_lens, is_library_hook, reject_activated_lora
 
 # How texts are laid out in a forward pass: as a prefix tree in the fused model, as a prefix tree under a mask
 # in the lens, as padded rows in the lens, or one text at a time in the lens.
@@ -52,13 +53,12 @@ class Backend:
         self.fused: FusedModel | None = None
         if hasattr(model, "hook_dict"):
             self.hf_model: Any = None
-            self._adopt_lens(model)
+            self._set_lens(model)
             self.config = getattr(self._lens_root, "config", None)
-            self.tokenizer, self.name = (
-                model.tokenizer,
-                getattr(model.cfg, "tokenizer_name", None) or model.cfg.model_name,
-            )
+            self.tokenizer = model.tokenizer
+            self.name = getattr(model.cfg, "tokenizer_name", None) or model.cfg.model_name
         else:
+            reject_activated_lora(model)
             self.hf_model, self.config = model, model.config
             self.fused = FusedModel(model) if model.config.model_type in FUSED_MODEL_TYPES else None
         self.architecture = Architecture.from_configs(self.config, None if self.fused else self.lens.cfg)
@@ -73,7 +73,7 @@ class Backend:
         """The TransformerLens object. That of a `transformers` model is built on first use."""
         with self.lock:
             if self._lens is None:
-                self._adopt_lens(build_lens(self.hf_model, self.tokenizer, self.name))
+                self._set_lens(build_lens(self.hf_model, self.tokenizer, self.name))
                 self._initial_lens_state = self._get_lens_state()
             return self._lens
 
@@ -192,9 +192,10 @@ class Backend:
     def compute_logits(
         self, final: Float[Tensor, "row d_model"], is_fused: bool
     ) -> Float[Tensor, "row vocab"]:
-        if is_fused and self.fused:
-            return self.fused.compute_logits(final)
-        logits = self.lens.unembed(final[None])
+        with self.lock:  # another thread's pass has a hook on the unembedding
+            if is_fused and self.fused:
+                return self.fused.compute_logits(final)
+            logits = self.lens.unembed(final[None])
         if self.lens is not self._lens_root:
             return self.lens.adapter.apply_output_logits_transform(logits)[0]
         softcap = self.lens.cfg.output_logits_soft_cap
@@ -205,10 +206,11 @@ class Backend:
         """Return a residual direction's direct effect on the logits, up to the final norm's scale."""
         # The difference of two opposite inputs drops the biases and keeps the gain.
         inputs = torch.stack([direction, -direction]).to(self.device, self.dtype)
-        if self.fused and self._is_lens_unchanged():
-            logits = self.fused.unembed_residual(inputs)
-        else:
-            logits = self.lens.unembed(self.lens.ln_final(inputs[None]))[0]
+        with self.lock:
+            if self.fused and self._is_lens_unchanged():
+                logits = self.fused.unembed_residual(inputs)
+            else:
+                logits = self.lens.unembed(self.lens.ln_final(inputs[None]))[0]
         effect = (logits[0].float() - logits[1].float()).cpu() / 2
         return effect - effect.mean()
 
@@ -221,9 +223,20 @@ class Backend:
     def get_end_token_ids(self) -> set[int]:
         """Return the tokens that end the model's turn."""
         ids = self.generating_model and self.generating_model.generation_config.eos_token_id
-        return {self.tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])} - {None}
+        ids = ids if isinstance(ids, list) else [ids]
+        return {self.tokenizer.eos_token_id, self._turn_end_id, *ids} - {None}
 
-    def _adopt_lens(self, lens: Any) -> None:
+    def check_finite(self, values: Float[Tensor, "*shape"], name: str) -> None:
+        """Raise if any of the model's outputs `values` is NaN or infinite."""
+        if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+            advice = "" if self.dtype == torch.float32 else " Try dtype='float32'."
+            raise HalluscopeError(f"The model's {name} is not finite in {self.dtype}.{advice}")
+
+    @cached_property
+    def _turn_end_id(self) -> int | None:
+        return find_turn_end_id(self.tokenizer)
+
+    def _set_lens(self, lens: Any) -> None:
         self._lens_root = getattr(lens.eval(), "original_model", lens).eval()
         self._hook_points = lens.hook_dict
         self._hook_tables = _get_hook_tables(

@@ -1,22 +1,21 @@
 """Computes the features that a cache lacks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
 from halluscope.model.architecture import Architecture
 from halluscope.model.engine.backend import Backend
-from halluscope.model.engine.batching import get_pass_budget, halve_budget
+from halluscope.model.engine.batching import retry_with_half_budget
 from halluscope.model.engine.cache import FeatureCache, Location, Shard, compute_text_key
 from halluscope.model.engine.features import Column, Features, get_columns
+from halluscope.model.engine.prefix_cache import PrefixCache
 from halluscope.model.engine.prefix_tree import NodePath
-from halluscope.model.engine.session import Session, estimate_bytes_per_token
+from halluscope.model.engine.session import Session, get_default_budget
 from halluscope.model.engine.traversal import traverse
-from halluscope.model.interventions import Intervention
 from halluscope.model.reducers import Reducer
 from halluscope.model.signals import Feature, Signal
 from halluscope.model.tokens import Tokens
@@ -56,12 +55,9 @@ class ShardBuilder:
 
     def flush(self) -> Shard:
         tensors: dict[str, Tensor] = {}
-        dtype = self._backend.dtype
         for column, parts in zip(self._columns, zip(*self._parts, strict=True), strict=True):
             by_layer = torch.cat([values.transpose(0, 1) for values in parts], dim=1)
-            if by_layer.numel() and not torch.stack(by_layer.aminmax()).isfinite().all():
-                advice = "" if dtype == torch.float32 else " Try dtype='float32'."
-                raise HalluscopeError(f"The model's {column.signal.kind} is not finite in {dtype}.{advice}")
+            self._backend.check_finite(by_layer, column.signal.kind)
             names = map(column.get_tensor_name, column.signal.get_layers(self._backend.architecture))
             tensors |= dict(zip(names, by_layer.cpu(), strict=True))
         shard = self._cache.add(self.texts, tensors)
@@ -75,6 +71,7 @@ def extract_features(
     texts: Sequence[Tokens],
     features: Sequence[Feature],
     budget: int | None,
+    prefixes: PrefixCache | None = None,
 ) -> Features:
     keys = list(map(compute_text_key, texts))
     locations = cache.locate(keys)
@@ -83,10 +80,8 @@ def extract_features(
     for intervention in dict.fromkeys(column.signal.intervention for column in all_columns):
         columns = [column for column in all_columns if column.signal.intervention == intervention]
         pending, missing_columns = _find_missing(distinct.values(), columns, backend.architecture)
-        with track_progress(name="Extracting", total=len(pending), unit="answer") as bar:
-            for shard in _compute_shards(
-                backend, cache, pending, missing_columns, intervention, budget, bar.update
-            ):
+        if pending:
+            for shard in _compute_shards(backend, cache, pending, missing_columns, budget, prefixes):
                 for index, key in enumerate(shard.keys):
                     distinct[key][1].append((shard, index))
     return Features(texts, backend.architecture, locations)
@@ -130,29 +125,27 @@ def _compute_shards(
     cache: FeatureCache,
     texts: Sequence[Tokens],
     columns: Sequence[Column],
-    intervention: Intervention | None,
     budget: int | None,
-    report_progress: Callable[[int], object],
-) -> Iterator[Shard]:
-    if not texts:
-        return
-    signals, edits = [column.signal for column in columns], intervention.hooks if intervention else ()
-    budget = budget or get_pass_budget(backend.device, estimate_bytes_per_token(backend, signals))
+    prefixes: PrefixCache | None,
+) -> list[Shard]:
+    """All `columns` have the same intervention."""
+    signals = [column.signal for column in columns]
+    edits = signals[0].intervention.hooks if signals[0].intervention else ()
     layouts = backend.select_layout({len(text.ids) for text in texts}, [name for name, _ in edits])
-    builder = ShardBuilder(backend, cache, columns)
-    for layout in sorted(set(layouts.values())):
-        remaining = dict.fromkeys(text for text in texts if layouts[len(text.ids)] == layout)
-        while remaining:
-            try:
-                session, batch = Session(backend, signals, layout, edits), list(remaining)
-                for finished in traverse([session], batch, budget):
-                    builder.add(session, [batch[index] for index in finished], list(finished.values()))
-                    for index in finished:
-                        del remaining[batch[index]]
-                    report_progress(len(finished))
-                    if builder.is_full:
-                        yield builder.flush()
-            except torch.OutOfMemoryError:
-                budget = halve_budget(budget)
-    if builder.texts:
-        yield builder.flush()
+    builder, remaining, shards = ShardBuilder(backend, cache, columns), dict.fromkeys(texts), []
+
+    def run_remaining(budget: int) -> None:
+        for layout in sorted({layouts[len(text.ids)] for text in remaining}):
+            batch = [text for text in remaining if layouts[len(text.ids)] == layout]
+            session = Session(backend, signals, layout, edits)
+            for finished in traverse([session], batch, budget, prefixes):
+                builder.add(session, [batch[index] for index in finished], list(finished.values()))
+                for index in finished:
+                    del remaining[batch[index]]
+                bar.update(len(finished))
+                if builder.is_full:
+                    shards.append(builder.flush())
+
+    with track_progress(name="Extracting", total=len(texts), unit="answer") as bar:
+        retry_with_half_budget(run_remaining, budget or get_default_budget(backend, signals))
+    return [*shards, builder.flush()] if builder.texts else shards

@@ -12,7 +12,7 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.architecture import Architecture
 from halluscope.model.engine.batching import concatenate_ranges, plan_batches
 from halluscope.model.engine.cache import Location, Shard
@@ -141,5 +141,5 @@ class Features:
                         is_found[position, examples] = True
         if result is None or not is_found.all():
             missing = names[is_found.all(1).argmin()]
-            raise HalluscopeError(f"{missing} was not extracted. Pass its feature to `extract`.")
+            raise InputError(f"{missing} was not extracted. Pass its feature to `extract`.")
         return result

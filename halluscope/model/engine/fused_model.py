@@ -20,6 +20,7 @@ from halluscope.model.weight_sharing import copy_sharing_weights
 # compare every one with plain `transformers`.
 FUSED_MODEL_TYPES = {
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
+    *("gemma4_unified", "gemma4_unified_text", "qwen3_5_moe", "qwen3_5_moe_text"),
     *("gpt2", "gpt_neox", "gpt_oss", "llama", "smollm3", "phi", "phi3"),
     *("ministral3", "mistral", "mistral3", "mixtral"),
     *("olmo", "olmo2", "olmo3", "olmoe"),
@@ -74,7 +75,9 @@ class FusedModel:
                 mixer.forward = partial(_run_linear_attention, mixer.forward, layer)
         for module in self.model.modules():
             if type(module).__name__ in _STANDARD_RMS_NORMS and module.weight.is_cuda:
-                module.forward = partial(_apply_rms_norm, module)
+                # Under a `device_map`, `forward` is Accelerate's wrapper, which calls `_old_forward`.
+                name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+                setattr(module, name, partial(_apply_rms_norm, module))
 
     def compute_logits(self, final: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
         logits = self.model.get_output_embeddings()(final)

@@ -10,8 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from halluscope.model.engine.batching import move_to_device
-from halluscope.model.engine.buffer import RowBuffer
+from halluscope.model.engine.batching import RowBuffer, move_to_device
 from halluscope.model.engine.prefix_tree import NodeBatch
 
 
@@ -70,10 +69,8 @@ class LinearAttentionCache:
         else:
             outputs = []
             for segment, (parent, tip, end) in enumerate(zip(parents, tips, path_ends, strict=True)):
-                state, new_count = (
-                    _State(**vars(self._states.get(parent, _State()))),
-                    batch.segment_lengths[segment],
-                )
+                state = _State(**vars(self._states.get(parent, _State())))
+                new_count = batch.segment_lengths[segment]
                 length = batch.path_lengths[segment] if state.recurrent is None else new_count
                 slots = move_to_device(batch.path_slots[end - length : end], hidden.device)
                 outputs.append(forward(inputs[slots][None], cache_params=state)[0, -new_count:])

@@ -18,8 +18,7 @@ lazy from transformers import DynamicCache
 from halluscope.errors import HalluscopeError
 from halluscope.model.engine.attention import AttentionPlan, AttentionSettings, compute_pattern
 from halluscope.model.engine.backend import Backend, Layout
-from halluscope.model.engine.batching import Indices, move_to_device
-from halluscope.model.engine.buffer import RowBuffer
+from halluscope.model.engine.batching import Indices, RowBuffer, move_to_device
 from halluscope.model.engine.fused_model import active_pass
 from halluscope.model.engine.linear_attention import LinearAttentionCache
 from halluscope.model.engine.prefix_tree import NodeBatch
@@ -31,6 +30,7 @@ PATTERN = "pattern"  # `row head key`, for a tree that holds one path
 
 Capture = tuple[str, int]  # a kind and a layer
 Captured = dict[Capture, Float[Tensor, "read_row *unit"]]
+KeysAndValues = list[tuple[Float[Tensor, "slot kv_head d"], Float[Tensor, "slot kv_head d"]]]  # by layer
 
 _INDICATOR_WIDTH = 8  # two columns are used, and the kernels need aligned widths
 # cuDNN is left out, because it compiles a kernel for every new shape.
@@ -80,8 +80,7 @@ class FusedRunner(Runner):
         self._captured: Captured = {}
         self._plans: dict[tuple, AttentionPlan] = {}
         self._read_rows = None if batch.is_read.all() else move_to_device(batch.read_rows, device)
-        indicators = np.pad(batch.sides[batch.first_slot :], [(0, 0), (0, _INDICATOR_WIDTH - 2)])
-        self._indicators = move_to_device(indicators, device).to(self.backend.dtype)[:, None]
+        self._set_indicators(batch)
         hooks = {_get_hook_name(capture): capture for capture in self.captures if capture[0] in HOOK_NAMES}
         readers: dict[str, Callable] = {name: lambda value: self._select_read(value[0]) for name in hooks}
         if len(hooks) < len(self.captures):  # the pass must go on past the last attention that is read
@@ -91,7 +90,7 @@ class FusedRunner(Runner):
             move_to_device(array[None], device)
             for array in (batch.token_ids[batch.first_slot :], batch.positions)
         )
-        with active_pass.set(self), sdpa_kernel(_KERNELS):
+        with self.backend.lock, active_pass.set(self), sdpa_kernel(_KERNELS):  # a process-wide setting
             results = self.backend.run(token_ids, readers, self.edits, is_fused=True, position_ids=positions)
         captured, self._captured, self._plans = self._captured, {}, {}
         return captured | {capture: results[name] for name, capture in hooks.items()}
@@ -102,6 +101,16 @@ class FusedRunner(Runner):
             buffer.select(indices)
         for cache in self._linear_caches.values():
             cache.select(indices, nodes)
+
+    def copy_keys_and_values(self) -> KeysAndValues:
+        """Return the KV cache, without its spare capacity."""
+        return [(self._keys[i].rows.clone(), self._values[i].rows.clone()) for i in sorted(self._keys)]
+
+    def restore(self, batch: NodeBatch, cached: KeysAndValues) -> None:
+        """Take the keys and values of `batch`, none of whose rows is read, in place of running it."""
+        self._set_indicators(batch)
+        for layer, (key, value) in enumerate(cached):
+            self._append(layer, key, value)
 
     def attend(
         self,
@@ -121,9 +130,8 @@ class FusedRunner(Runner):
         )
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         if has_sums := (SIDE_SUMS, layer) in self.captures:
-            query, key = pad(query, (0, _INDICATOR_WIDTH)), pad(key, (0, _INDICATOR_WIDTH))
-            value = torch.cat([value, self._indicators.to(value).expand(-1, value.shape[1], -1)], dim=-1)
-        keys, values = self._keys[layer].append(key), self._values[layer].append(value)
+            query = pad(query, (0, _INDICATOR_WIDTH))
+        keys, values = self._append(layer, key, value)
         plan_key = (settings.window, settings.needs_eager, query.device, query.shape[1] // key.shape[1])
         if plan_key not in self._plans:
             self._plans[plan_key] = AttentionPlan(self._batch, *plan_key[:3])
@@ -138,6 +146,17 @@ class FusedRunner(Runner):
         self, forward: Callable, layer: int, hidden: Float[Tensor, "1 row d_model"]
     ) -> Float[Tensor, "1 row d_model"]:
         return self._linear_caches[layer].run(forward, self._batch, hidden[0])[None]
+
+    def _set_indicators(self, batch: NodeBatch) -> None:
+        indicators = np.pad(batch.sides[batch.first_slot :], [(0, 0), (0, _INDICATOR_WIDTH - 2)])
+        self._indicators = move_to_device(indicators, self.backend.device).to(self.backend.dtype)[:, None]
+
+    def _append(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add rows to a layer's KV cache, and return all its keys and values."""
+        if (SIDE_SUMS, layer) in self.captures:
+            key = pad(key, (0, _INDICATOR_WIDTH))
+            value = torch.cat([value, self._indicators.to(value).expand(-1, value.shape[1], -1)], dim=-1)
+        return self._keys[layer].append(key), self._values[layer].append(value)
 
     def _select_read(self, values: Float[Tensor, "row *unit"]) -> Float[Tensor, "read_row *unit"]:
         values = values.to(self._indicators.device)
@@ -223,10 +242,7 @@ class MaskedRunner(_LensRunner):
     def prune(self, slots: Indices, nodes: Indices) -> None:
         for layer in self._cache.layers:
             indices = move_to_device(slots, layer.keys.device)
-            layer.keys, layer.values = (
-                layer.keys.index_select(2, indices),
-                layer.values.index_select(2, indices),
-            )
+            layer.keys, layer.values = layer.keys[:, :, indices], layer.values[:, :, indices]
 
 
 class PaddedRunner(_LensRunner):

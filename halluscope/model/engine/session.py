@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from halluscope.model.engine.backend import Backend, Layout
-from halluscope.model.engine.batching import Indices, move_to_device, plan_batches
-from halluscope.model.engine.buffer import RowBuffer
+from halluscope.model.engine.batching import Indices, RowBuffer, get_pass_budget, move_to_device, plan_batches
 from halluscope.model.engine.overlap import compute_overlap
 from halluscope.model.engine.prefix_tree import ROOT, NodeBatch, NodePath, PrefixTree
 from halluscope.model.engine.runners import SIDE_SUMS, Captured, create_runner
@@ -54,7 +53,7 @@ class Session:
             )
         self._layers = {kind: sorted(indices) for kind, indices in layers.items()}
         captures = {(kind, layer) for kind in layers.keys() - {"overlap"} for layer in layers[kind]}
-        self._runner = create_runner(backend, layout, captures, edits)
+        self.runner = create_runner(backend, layout, captures, edits)
         self._needs_likelihood = any(s.kind == "likelihood" and s.position == "answer" for s in signals)
         self._read_nodes = self._read_parents = ROOT  # of the rows in `_values`
         self._values: dict[str, RowBuffer] = defaultdict(RowBuffer)
@@ -68,7 +67,7 @@ class Session:
 
     def _run_pending_nodes(self) -> None:
         batch = self.tree.take_batch(self._for_generation)
-        captured = self._runner.run(batch) if self._runner.captures else {}
+        captured = self.runner.run(batch) if self.runner.captures else {}
         if not len(batch.read_rows):
             return
         parents = batch.get_read_parents()
@@ -95,9 +94,9 @@ class Session:
         nodes, lengths = np.concatenate(answers), np.array(list(map(len, answers)))
         if isinstance(reducer, Max):
             values = self.gather(signal, nodes)
-            owners = move_to_device(np.repeat(np.arange(len(answers)), lengths), self._device)
+            answer_indices = move_to_device(np.repeat(np.arange(len(answers)), lengths), self._device)
             peaks = values.new_full((len(answers), *values.shape[1:]), -torch.inf)
-            return peaks.scatter_reduce_(0, owners[:, None, None].expand_as(values), values, "amax")
+            return peaks.scatter_reduce_(0, answer_indices[:, None, None].expand_as(values), values, "amax")
         values, rows = self._locate(signal, nodes)
         offsets = move_to_device(lengths.cumsum() - lengths, self._device)
         means = embedding_bag(rows, values.flatten(1).float(), offsets, mode="mean")
@@ -124,7 +123,7 @@ class Session:
         node_count = len(self.tree.nodes)
         slots = self.tree.prune(paths)
         if len(slots) < node_count:
-            self._runner.prune(slots, self.tree.nodes)
+            self.runner.prune(slots, self.tree.nodes)
             rows = np.flatnonzero(np.isin(self._read_nodes, self.tree.nodes))
             self._read_nodes, self._read_parents = self._read_nodes[rows], self._read_parents[rows]
             for buffer in self._values.values():
@@ -142,11 +141,8 @@ class Session:
 
     def _pad_heads(self, z: Float[Tensor, "row *unit"]) -> Float[Tensor, "row unit"]:
         """Heads differ in width between the layers of some models. The narrower ones get zeros."""
-        head_count, d_head, z = (
-            self.backend.architecture.n_heads,
-            self.backend.architecture.d_head,
-            z.flatten(1),
-        )
+        head_count, d_head = self.backend.architecture.n_heads, self.backend.architecture.d_head
+        z = z.flatten(1)
         if z.shape[1] == head_count * d_head:
             return z
         return pad(z.unflatten(1, (head_count, -1)), (0, d_head - z.shape[1] // head_count)).flatten(1)
@@ -182,10 +178,8 @@ class Session:
         parts, chunk_size = [], _CPU_LOGIT_ROWS if self._device.type == "cpu" else _GPU_LOGIT_ROWS
         for rows in plan_batches(np.ones_like(nodes), chunk_size):
             distinct_nodes, inverse = np.unique(nodes[rows], return_inverse=True)
-            log_probs, indices = (
-                self.compute_logits(distinct_nodes).log_softmax(-1),
-                move_to_device(inverse, self._device),
-            )
+            log_probs = self.compute_logits(distinct_nodes).log_softmax(-1)
+            indices = move_to_device(inverse, self._device)
             if next_ids is None:
                 chosen = log_probs.amax(-1)[indices]
             else:
@@ -203,6 +197,11 @@ def compute_lookback(
     counts = move_to_device(batch.count_read_sides().clip(1).astype(np.float32), side_sums.device)
     context, new = (side_sums / rearrange(counts, "row side -> row 1 1 side")).unbind(-1)
     return context / (context + new).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def get_default_budget(backend: Backend, signals: Sequence[Signal]) -> int:
+    """Return the token count of a forward pass that reads `signals`."""
+    return get_pass_budget(backend.device, estimate_bytes_per_token(backend, signals))
 
 
 def estimate_bytes_per_token(backend: Backend, signals: Sequence[Signal]) -> int:

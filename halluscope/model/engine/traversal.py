@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from halluscope.model.engine.batching import plan_batches
+from halluscope.model.engine.prefix_cache import PrefixCache
 from halluscope.model.engine.prefix_tree import ROOT, NodePath, sort_depth_first
 from halluscope.model.engine.session import Session
 from halluscope.model.tokens import Tokens
@@ -13,7 +14,12 @@ Finished = dict[int, NodePath]  # the path of each text that a pass completed, b
 
 
 def traverse(
-    sessions: Sequence[Session], texts: Sequence[Tokens], budget: int, *, prune: bool = True
+    sessions: Sequence[Session],
+    texts: Sequence[Tokens],
+    budget: int,
+    prefixes: PrefixCache | None,
+    *,
+    prune: bool = True,
 ) -> Iterator[Finished]:
     """Run `texts` through sessions of one layout, and yield after each pass that completes any.
 
@@ -21,8 +27,12 @@ def traverse(
     """
     is_tree = sessions[0].layout in ("fused", "masked")
     path = ROOT
+    if prefixes and len(sessions) == 1:
+        path = prefixes.restore(sessions[0].runner, sessions[0].tree, texts, budget)
     for segments in (
-        _plan_tree_passes(texts, budget) if is_tree else _plan_padded_passes(sessions[0], texts, budget)
+        _plan_tree_passes(texts, budget, len(path))
+        if is_tree
+        else _plan_padded_passes(sessions[0], texts, budget)
     ):
         finished = {}
         for index, start, end in segments:
@@ -38,27 +48,23 @@ def traverse(
             session.prune([path] if is_tree else [])
 
 
-def _plan_tree_passes(texts: Sequence[Tokens], budget: int) -> Iterator[list[tuple[int, int, int]]]:
+def _plan_tree_passes(
+    texts: Sequence[Tokens], budget: int, prefix_length: int
+) -> Iterator[list[tuple[int, int, int]]]:
     """Fill each pass with the next nodes in depth-first order. A segment is a text and a range of it."""
     order, shared_lengths = sort_depth_first(texts)
+    shared_lengths[0] = prefix_length  # already in the tree
     lengths = np.array([len(texts[index].ids) for index in order])
     node_ends = (lengths - shared_lengths).cumsum()  # each text's end, among the nodes in depth-first order
     node_starts, shifts = node_ends - (lengths - shared_lengths), lengths - node_ends
     for nodes in plan_batches(np.ones(node_ends[-1], dtype=np.int64), budget):
         first, stop = nodes[0], nodes[-1] + 1
         # A duplicate has no node of its own, and belongs to the pass that completes its original.
-        ranks = range(
-            node_ends.searchsorted(first, "right"),
-            max(node_ends.searchsorted(stop, "right"), node_starts.searchsorted(stop)),
-        )
-        yield [
-            (
-                int(order[rank]),
-                max(first, node_starts[rank]) + shifts[rank],
-                min(stop, node_ends[rank]) + shifts[rank],
-            )
-            for rank in ranks
-        ]
+        last_rank = max(node_ends.searchsorted(stop, "right"), node_starts.searchsorted(stop))
+        ranks = np.arange(node_ends.searchsorted(first, "right"), last_rank)
+        starts = np.maximum(first, node_starts[ranks]) + shifts[ranks]
+        ends = np.minimum(stop, node_ends[ranks]) + shifts[ranks]
+        yield list(zip(order[ranks].tolist(), starts, ends, strict=True))
 
 
 def _plan_padded_passes(
