@@ -35,11 +35,15 @@ from halluscope.plots.token_text import extract_peak_window
 _MAX_BAR_WIDTH = 80  # Pixels, on each side of zero.
 _RED_FLAG_TERMS = {
     "latent": "one feature of a sparse autoencoder's dictionary, which decomposes the model's state.",
-    "top tokens": "the tokens on which the latent is most active.",
-    "effect": "how much more active the latent is in hallucinated than in truthful answers, in standard "
-    "deviations, after adjusting for length, negation, refusals and its top tokens.",
+    "label score": "how well the latent's label predicts the tokens on which it is active in other text, as "
+    "an AUROC: 0.5 is chance, and 1 is perfect.",
+    "supervised": "a latent that was trained on error labels. The others were learned without them.",
+    "effect": "how much more active the latent is on errors, in standard deviations, after adjusting for "
+    "length, negation, refusals and its top tokens. It compares tokens if the errors are located, and else "
+    "whole answers.",
     "q": "the p-value, corrected for testing every latent. Below 0.05, the effect is unlikely to be chance.",
     "shortcut": "a surface property of the text that explains over half of the unadjusted effect, if any.",
+    "specific to": "the task or topic outside which most of the effect is lost, if any.",
 }
 _MISTAKE_TERMS = {
     "miss": "a hallucinated answer that was not flagged.",
@@ -67,7 +71,7 @@ def render_answer(
         notes: Lines of text under the answer.
         warnings: Highlighted lines of text under the title.
         contributions: `Result.contributions()`, drawn as bars.
-        red_flags: The rows of `Result.red_flags` that are significant and unusually active.
+        red_flags: `Result.red_flags`.
         sentences: The rendered table of sentences.
     """
     answer = render_shaded_tokens(list(tokens.token), tokens.risk, underlined=tokens.get("marked", False))
@@ -84,7 +88,10 @@ def render_answer(
         bars = {row.part: _render_bar(row.contribution, max_magnitude) for row in contributions.itertuples()}
         parts.append(render_key_values(bars))
     if red_flags is not None and len(red_flags):
-        rows = red_flags.drop(columns="position").assign(token=[[token] for token in red_flags.token])
+        names = format_latent_names(red_flags.to_dict("records"))
+        rows = red_flags[["token", "activation", "percentile", "effect"]]
+        rows = rows.assign(token=[[token] for token in rows.token])
+        rows.insert(0, "latent", names)
         summary = f"Significant red flags that are unusually active: {len(red_flags)}"
         parts.append(render_details(summary, render_table(rows)))
     return render_card(*parts)
@@ -165,11 +172,11 @@ def render_red_flag_table(top: pd.DataFrame, labels: Labels | None = None) -> Ma
     if not len(top):
         return render_note(NO_LATENTS_MESSAGE)
     records = top.to_dict("records")
-    names = format_latent_names(top.drop(columns="top_tokens").to_dict("records"), labels)
+    names = format_latent_names(records, labels)
     rows = [
         {
             "latent": name,
-            "top tokens": list(record["top_tokens"]),
+            "label score": f"{record['label_score']:.2f}" if record["label_score"] > 0 else "",
             "effect [95%]": format_effect(record),
             "q": f"{record['q_value']:.2g}",
             "AUROC": f"{record['auroc']:.2f}",
@@ -177,6 +184,7 @@ def render_red_flag_table(top: pd.DataFrame, labels: Labels | None = None) -> Ma
             "in truthful": f"{record['rate_truthful']:.1%}",
             "shortcut": record["explained_by"],
         }
+        | ({"specific to": record["specific_to"]} if (top.specific_to != "").any() else {})
         for name, record in zip(names, records, strict=True)
     ]
     expansions = [Markup().join(map(_render_top_example, record.get("examples") or [])) for record in records]
@@ -224,7 +232,10 @@ def render_latent(
         parts.append(render_table(rows.assign(example=pd.Series(texts, examples.index, object))))
     promoted, suppressed = (render_token_list(rows.token) for rows in split_output_tokens(output_tokens))
     parts.append(render_key_values({"promotes": promoted, "suppresses": suppressed}))
-    return render_card(*parts, render_details("Similar latents", render_table(similar)))
+    rows = similar[["latent", "cosine", "effect"]].assign(
+        latent=[format_latent_name(row) for row in similar.to_dict("records")]
+    )
+    return render_card(*parts, render_details("Similar latents", render_table(rows)))
 
 
 def _render_example(example: Mapping[Any, Any], answer: str) -> Markup:

@@ -20,6 +20,7 @@ from halluscope.plots.panels import (
 from halluscope.plots.point_labels import build_point_labels
 from halluscope.plots.style import BLACK, GRAY, HALLUCINATED_COLOR, MONO_FONT, TRUTHFUL_COLOR
 from halluscope.plots.text import (
+    NAME_COLUMNS,
     Labels,
     escape_text,
     format_latent_name,
@@ -39,6 +40,7 @@ _CATEGORY_MARKERS: dict[str, Spec] = {
     "red flag": {"color": HALLUCINATED_COLOR, "symbol": "diamond"},
     "truthful": {"color": TRUTHFUL_COLOR},
     "shortcut": {"color": BLACK, "symbol": "x"},
+    "specific to a topic": {"color": BLACK, "symbol": "square-open"},
 }
 _MAX_LABELS_PER_SIDE = 5
 
@@ -59,7 +61,7 @@ def ranking(top: pd.DataFrame, labels: Labels | None = None) -> Figure:
     notes = ["Lines are 95% intervals." if len(top) else NO_LATENTS_MESSAGE]
     if top.shortcut.any():
         notes.append("Shortcut: length, negation or wording explains over half of the unadjusted effect.")
-    caption = "The further a latent is from zero, the more its activation differs between the two classes."
+    caption = "The further a latent is from zero, the more its activation differs on errors."
     return build_figure(title, panel, notes=notes, caption=caption)
 
 
@@ -74,13 +76,13 @@ def volcano(table: pd.DataFrame, labels: Labels | None = None) -> Figure:
     table = table.reset_index(drop=True).assign(
         significance=lambda rows: np.log10(1 / rows.q_value.clip(lower=1e-300)),
         magnitude=lambda rows: rows.effect.abs(),
-        label=[get_latent_label(key, labels) for key in keys],
-        has_label=lambda rows: rows.label.notna(),
+        custom_label=[get_latent_label(key, labels) for key in keys],
+        has_label=lambda rows: rows.custom_label.notna(),
     )
     table["is_top"] = table.index.isin(_find_top_latents(table))
     table = table.sort_values(["has_label", "is_top", "significance", "magnitude"], ascending=False)
     rows = pd.concat([table[: MAX_POINTS // 2], sample_rows(table[MAX_POINTS // 2 :], MAX_POINTS // 2)])
-    names = format_latent_names(rows[["dictionary", "latent", "top_tokens"]].to_dict("records"), labels)
+    names = format_latent_names(rows.filter(NAME_COLUMNS).to_dict("records"), labels)
     rows["hover_text"] = [
         f"{escape_text(name)}<br>effect {effect:z.2f}, q {q_value:.2g}"
         for name, effect, q_value in zip(names, rows.effect, rows.q_value, strict=True)
@@ -106,13 +108,14 @@ def volcano(table: pd.DataFrame, labels: Labels | None = None) -> Figure:
     candidates = rows[rows.has_label | rows.is_top | (rows.q_value < _SIGNIFICANCE_LEVEL)]
     named = candidates.groupby(candidates.effect > 0).head(_MAX_LABELS_PER_SIDE)
     texts = [
-        truncate_line(row.label, 24) if row.has_label else f"#{row.latent}" for row in named.itertuples()
+        truncate_line(row["custom_label"] if row["has_label"] else format_latent_name(row), 24)
+        for row in named.to_dict("records")
     ]
     points, anchors = (subset[["effect", "significance"]].to_numpy(float) for subset in (rows, named))
     panel.traces += build_point_labels(panel, points, anchors, texts)
     notes = describe_sampling(len(table), "latents, including the strongest")
     caption = (
-        "Each point is a latent: those on the right are more active in hallucinated answers, and those above "
+        "Each point is a latent: those on the right are more active on errors, and those above "
         "the horizontal line are statistically significant."
     )
     return build_figure("Effect size and significance", panel, notes=notes, caption=caption)
@@ -134,7 +137,7 @@ def latent(
         examples: `Latent.examples()`.
         output_tokens: `Latent.output_tokens()`.
         causal: `Latent.causal`, if the causal test has been run.
-        label: The latent's name in the title, in place of its top tokens.
+        label: The latent's name in the title, in place of its own label.
     """
     panels = []
     if len(examples):
@@ -164,6 +167,10 @@ def format_latent_statistics(statistics: Mapping[str, Any]) -> str:
     )
     if statistics["shortcut"]:
         template += " A shortcut, explained most by: {explained_by}."
+    if statistics["specific_to"]:
+        template += " Specific to one topic: {specific_to}."
+    if statistics["label_score"] > 0:
+        template += " Label score {label_score:.2f}."
     return f"Effect {format_effect(statistics)}{template.format_map(statistics)}"
 
 
@@ -176,10 +183,12 @@ def summarize_causal_test(table: pd.DataFrame) -> str:
     if len(controls):
         low, high = controls.min(), controls.max()
         relation = "above" if row.change > high else "below" if row.change < low else "within"
-        comparison = (
-            f"which is {relation} the range of {len(controls)} control latent{'s' * (len(controls) > 1)} "
-            f"({low:+z.4f} to {high:+z.4f})"
+        control_range = (
+            f"{len(controls)} control latent{'s' * (len(controls) > 1)} ({low:+z.4f} to {high:+z.4f})"
         )
+        comparison = f"which is {relation} the range of {control_range}"
+        if row.low <= 0 <= row.high:  # An estimate that may be zero is not ranked against the controls.
+            comparison = f"tested beside {control_range}"
     return (
         f"{action} {verb} the model's preference for true answers on {row.questions:,} questions "
         f"({row.change:+z.4f} nats per token, 95% interval {row.low:+z.4f} to {row.high:+z.4f}), "
@@ -188,14 +197,15 @@ def summarize_causal_test(table: pd.DataFrame) -> str:
 
 
 def _categorize_latents(table: pd.DataFrame) -> list[str]:
-    not_significant, red_flag, truthful, shortcut = _CATEGORY_MARKERS
-    conditions = [table.shortcut, table.q_value >= _SIGNIFICANCE_LEVEL, table.effect > 0]
-    return np.select(conditions, [shortcut, not_significant, red_flag], truthful).tolist()
+    not_significant, red_flag, truthful, shortcut, specific = _CATEGORY_MARKERS
+    is_specific = table.get("specific_to", "") != ""
+    conditions = [table.shortcut, table.q_value >= _SIGNIFICANCE_LEVEL, is_specific, table.effect > 0]
+    return np.select(conditions, [shortcut, not_significant, specific, red_flag], truthful).tolist()
 
 
 def _find_top_latents(table: pd.DataFrame) -> pd.Index:
     """Return the row that `Ranking.top` lists first in each direction."""
-    ranked = table[table.survives > 0] if "survives" in table else table
+    ranked = table[(table.survives > 0) & (table.specific_to == "")] if "survives" in table else table
     by_magnitude = ranked.sort_values("magnitude", ascending=False, kind="stable")
     return by_magnitude.groupby(by_magnitude.effect > 0).head(1).index
 

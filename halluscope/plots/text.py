@@ -8,6 +8,7 @@ import wcwidth
 
 type Labels = Mapping[Any, str]  # Latent names, keyed by index or by (dictionary, index).
 
+NAME_COLUMNS = ["dictionary", "latent", "label", "supervised", "top_tokens"]  # read by `format_latent_name`
 # Plotly interprets tags, entities, $TeX$ and %{templates} in every string.
 _PLOTLY_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "$": "&#36;", "%": "&#37;"})
 _CONTROL_PICTURES = {code: 0x2400 + code for code in range(32)} | str.maketrans("\n\t", "↵⇥")
@@ -66,11 +67,15 @@ def get_latent_label(row: Mapping[Any, Any], labels: Labels | None) -> str | Non
 def format_latent_name(
     row: Mapping[Any, Any], labels: Labels | None = None, *, qualified: bool = False
 ) -> str:
-    """Return the index, the label or top tokens, and if `qualified` the dictionary name."""
-    top_tokens = row.get("top_tokens")
-    if (label := get_latent_label(row, labels)) is None:
+    """Return the index, the label, a mark if it is supervised, and if `qualified` the dictionary name.
+
+    `labels` overrides the row's `label`. A latent without either is named by its `top_tokens`.
+    """
+    label, top_tokens = get_latent_label(row, labels) or row.get("label"), row.get("top_tokens")
+    if not (isinstance(label, str) and label):
         label = " | ".join(map(format_token, top_tokens[:3])) if isinstance(top_tokens, list) else ""
-    name = f"#{int(row['latent'])} {label}".strip()
+    mark = " [supervised]" if row.get("supervised") in (True,) else ""  # A merged row may have NaN.
+    name = f"#{int(row['latent'])}{mark} {label}".strip()
     return f"{name} ({row['dictionary']})" if qualified else name
 
 

@@ -19,18 +19,29 @@ from halluscope.model.hooks import Hook
 from halluscope.probes.base import OutOfFoldResult, TrainingSet
 from halluscope.probes.dictionaries import get_candidate_features, select_best_layer
 from halluscope.probes.logistic import LogisticProbe
-from halluscope.probes.protocols import FIRED_COLUMNS, TokenValues
+from halluscope.probes.protocols import TokenValues
 from halluscope.probes.solver import cross_fit
-from halluscope.red_flags.ranking import SORT_KEYS, Direction, Ranking, build_ranking, select_top_latents
+from halluscope.red_flags.ranking import (
+    SORT_KEYS,
+    Direction,
+    Ranking,
+    build_ranking,
+    get_ranking_features,
+    select_top_latents,
+)
 from halluscope.red_flags.statistics import count_active_groups
+from halluscope.red_flags.thresholds import FIRED_COLUMNS, fit_activation_thresholds, interpolate_thresholds
+from halluscope.red_flags.token_properties import PROPERTY_FEATURES
 from halluscope.sae import Dictionary, load_dictionaries
 from halluscope.sae.dictionary import resolve_latents
 from halluscope.sae.encoding import build_latent_table, fit_max_norm, fit_preprocessing, get_chunk_size
+from halluscope.sae.releases import GENERAL_RELEASE, find_general_dictionary
 from halluscope.sae.training import train_dictionary
 from halluscope.sae.validation import require_integer
 lazy from halluscope.sae.pruning import prune_dictionary
 
-_MONITORED_COUNT = 50  # red flags that every result is checked for
+_MONITORED_COUNT = 50  # red flags that every result is checked for, if they are significant
+_MAX_Q_VALUE = 0.05
 _LISTED_COUNT = 100  # latents in each direction that keep their examples and survive pruning
 _SAVED_ROW_COUNT = 1000  # rows in each direction that a pruned dictionary keeps in a saved ranking
 _MAX_REGRESSORS = 4096
@@ -43,7 +54,8 @@ class SAEProbe(LogisticProbe):
     """A logistic regression on each latent's maximum over the answer.
 
     Args:
-        sae: Anything that `rank_latents` accepts. By default a dictionary is trained on the training answers.
+        sae: Anything that `rank_latents` accepts. The default is "general" if the model has it, and else a
+            dictionary that is trained on the training answers.
         k: Limits the regression to this many latents, by recursive elimination within each fold.
         adjust_for: Names of columns of the examples that the ranking is adjusted for.
         force_sae: Accept a dictionary that explains under 0.3 of the activations' variance.
@@ -59,13 +71,15 @@ class SAEProbe(LogisticProbe):
         "columns",
         "monitored_flags",
         "truthful_quantiles",
+        "activation_thresholds",
     )
     dictionaries: list[Dictionary]  # large ones are pruned to the latents that are scored or listed
     health: pd.DataFrame  # L0, explained variance and dead fraction on the training answers
     table: pd.DataFrame  # the ranking
     columns: Int[Tensor, " latent"]  # the feature's columns in the concatenated encodings of `dictionaries`
-    monitored_flags: pd.DataFrame  # the top red flags; `slot` indexes `columns`
+    monitored_flags: pd.DataFrame  # the top significant red flags; `slot` indexes `columns`
     truthful_quantiles: Float[Tensor, "quantile red_flag"]  # their peaks in truthful training answers
+    activation_thresholds: Float[np.ndarray, "log2_length red_flag"]
     _sae_spec: Any = None
     _full_dictionaries: list[Dictionary] | None = None
     _ranking: Ranking | None = None
@@ -82,31 +96,43 @@ class SAEProbe(LogisticProbe):
         self._sae_spec, self.has_pretrained_sae = sae, sae is not None
         self.k, self.adjust_for, self.force_sae = k, adjust_for, force_sae
 
+    @classmethod
+    def from_ranking(cls, ranking: Ranking, weight: Float[Tensor, " latent"], bias: float) -> Self:
+        """A fitted probe with external weights, one for each latent's peak, and the ranking's red flags."""
+        if weight.shape != (latent_count := len(ranking.activations.latents),):
+            raise InputError(f"weight must have shape ({latent_count},), got {tuple(weight.shape)}.")
+        probe = cls(ranking.dictionaries, adjust_for=ranking.adjust_for, force_sae=ranking.force_sae)
+        weight = weight.detach().float().cpu()
+        columns = probe._set_ranking(ranking, np.flatnonzero(weight.numpy()))
+        probe.weight, probe.bias, probe.penalty = {"latents": weight[columns]}, float(bias), 0.0
+        return probe
+
     def get_training_features(self, model: HookedModel) -> Sequence[Feature]:
-        if not self.has_pretrained_sae:
-            return get_candidate_features(model)
-        return [dictionary.feature for dictionary in self._load_full_dictionaries(model)]
+        if dictionaries := self._load_full_dictionaries(model):
+            return get_ranking_features(dictionaries)
+        return [*get_candidate_features(model), *PROPERTY_FEATURES]
 
     def features(self, model: HookedModel) -> dict[str, Feature]:
-        latents = build_latent_table(self.dictionaries).iloc[self.columns.numpy()]
-        layers = {dictionary.name: dictionary.site[1] for dictionary in self.dictionaries}
-        labels = latents.assign(layer=latents.dictionary.map(layers)).to_dict("records")
+        labels, columns, start = [], [], 0
+        for dictionary in self.dictionaries:
+            own = self.columns[(self.columns >= start) & (self.columns < start + dictionary.size)] - start
+            site = {"dictionary": dictionary.name, "layer": dictionary.site[1]}
+            labels += [site | {"latent": index} for index in dictionary.latent_indices[own.numpy()].tolist()]
+            columns.append(own)
+            start += dictionary.size
         signals = tuple(dictionary.signal for dictionary in self.dictionaries)
-        transform = partial(_encode_columns, self.dictionaries, self.columns)
+        transform = partial(_encode_columns, self.dictionaries, columns)
         return {"latents": Feature(signals, Max(), transform, labels)}
 
     def cross_fit(self, data: TrainingSet) -> OutOfFoldResult:
         force = self.force_sae or not self.has_pretrained_sae
-        ranking = self._ranking = build_ranking(
-            data.model,
-            self._fit_dictionaries(data),
-            data.examples,
-            data.features,
-            self.adjust_for,
-            force,
-            data.seed,
+        dictionaries = self._load_full_dictionaries(data.model) or [
+            train_dictionary(data.model, data.features, select_best_layer(data), seed=data.seed)
+        ]
+        dictionaries = [fit_preprocessing(d, data.model, data.features) for d in dictionaries]
+        ranking = build_ranking(
+            data.model, dictionaries, data.examples, data.features, self.adjust_for, force, data.seed
         )
-        self.health, self.table = ranking.health, ranking.attach_examples(_LISTED_COUNT)
 
         # The regressors are selected without labels, so the out-of-fold scores are unbiased.
         pooled = ranking.activations.pooled
@@ -118,20 +144,10 @@ class SAEProbe(LogisticProbe):
             peaks, data.labels, data.folds, _PENALTIES, self.k, power=0.5, device=data.model.device
         )
 
-        red_flags = select_top_latents(ranking.table, _MONITORED_COUNT, "hallucinated", "effect")
         has_weight = fits.weight.any(0).numpy()
-        columns = np.union1d(regressors[has_weight] if has_weight.any() else regressors, red_flags.index)
+        columns = self._set_ranking(ranking, regressors[has_weight] if has_weight.any() else regressors)
         weight = torch.zeros(len(fits.weight), len(columns))
         weight[:, columns.searchsorted(regressors[has_weight])] = fits.weight[:, has_weight]
-        self.dictionaries, retained_columns = _prune_dictionaries(ranking, columns)
-        self.columns = torch.from_numpy(retained_columns.searchsorted(columns))
-        slots = columns.searchsorted(red_flags.index)
-        self.monitored_flags = red_flags.filter(FIRED_COLUMNS).assign(slot=slots).reset_index(drop=True)
-        truthful_peaks = pooled[:, red_flags.index.to_numpy()].toarray()[data.examples.labels == 0]
-        levels = np.linspace(0, 1, _QUANTILE_COUNT)
-        self.truthful_quantiles = torch.from_numpy(
-            np.quantile(truthful_peaks, levels, axis=0, method="nearest")
-        )
         fold_probes = self.set_fold_weights(replace(fits, weight=weight), {"latents": weight.shape[1:]})
         return OutOfFoldResult(fold_probes, fits.held_out)
 
@@ -151,8 +167,7 @@ class SAEProbe(LogisticProbe):
                 raise InputError("A saved detector does not store its training examples. Pass `examples`.")
             return self._ranking
         examples, dictionaries = load_examples(examples).select_labelled(), self._get_largest_dictionaries()
-        features = model.extract(examples, [dictionary.feature for dictionary in dictionaries])
-        # Format 1 stores no `max_norm`.
+        features = model.extract(examples, get_ranking_features(dictionaries))
         dictionaries = [fit_max_norm(d, features) if d.max_norm is None else d for d in dictionaries]
         return build_ranking(model, dictionaries, examples, features, self.adjust_for, self.force_sae, seed)
 
@@ -160,23 +175,34 @@ class SAEProbe(LogisticProbe):
         grouped = resolve_latents(self._get_largest_dictionaries(), latents)
         return [dictionary.build_scaling_hook(indices, 0) for dictionary, indices in grouped.items()]
 
-    def find_fired_red_flags(self, values: TokenValues) -> pd.DataFrame:
-        """Each active red flag at its peak token. `percentile` is relative to truthful training answers."""
+    def find_fired_red_flags(self, values: TokenValues, answer_length: int | None = None) -> pd.DataFrame:
+        """Each unusually active red flag at its peak token, by descending effect.
+
+        Args:
+            values: The probe's features for the tokens to check.
+            answer_length: The token count that the thresholds allow for. The default is that of `values`.
+        """
         peaks, positions = values["latents"][:, self.monitored_flags.slot.tolist()].max(0)
         percentiles = (self.truthful_quantiles < peaks).float().mean(0) * 100
         table = self.monitored_flags.assign(
             position=positions.numpy(), activation=peaks.numpy(), percentile=percentiles.numpy()
         )
-        return table.loc[table.activation > 0, FIRED_COLUMNS].reset_index(drop=True)
+        length = answer_length or len(values["latents"])
+        is_unusual = peaks.numpy() > interpolate_thresholds(self.activation_thresholds, length)
+        table = table.loc[is_unusual, FIRED_COLUMNS].reset_index(drop=True)
+        return table.astype(
+            {"dictionary": str, "label": str}
+        )  # A checkpoint has no dtype for an empty column.
 
     def state_dict(self) -> dict[str, Any]:
         """Of a pruned dictionary's ranking, only the retained, significant and top rows are included."""
         state = super().state_dict()
         if "table" in state and self._is_pruned:
-            table, retained = self.table, pd.MultiIndex.from_frame(build_latent_table(self.dictionaries))
-            is_retained = pd.MultiIndex.from_frame(table[retained.names]).isin(retained)
+            table, keys = self.table, ["dictionary", "latent"]
+            retained = pd.MultiIndex.from_frame(build_latent_table(self.dictionaries)[keys])
+            is_retained = pd.MultiIndex.from_frame(table[keys]).isin(retained)
             is_top = table.index.isin(_find_top_columns(table, _SAVED_ROW_COUNT))
-            state["table"] = table[is_retained | is_top | (table.q_value < 0.05)]
+            state["table"] = table[is_retained | is_top | (table.q_value < _MAX_Q_VALUE)]
         return state
 
     def without_training_text(self) -> Self:
@@ -197,6 +223,9 @@ class SAEProbe(LogisticProbe):
         return self.dictionaries if self._ranking is None else self._ranking.dictionaries
 
     def _load_full_dictionaries(self, model: HookedModel) -> list[Dictionary]:
+        """Empty if a dictionary must be trained."""
+        if not self.has_pretrained_sae:
+            return load_dictionaries(GENERAL_RELEASE, model) if find_general_dictionary(model.name) else []
         spec = self._full_dictionaries or (self.dictionaries if self._sae_spec is None else self._sae_spec)
         self._full_dictionaries, self._sae_spec = load_dictionaries(spec, model), None
         if any(dictionary.retained_latents is not None for dictionary in self._full_dictionaries):
@@ -206,14 +235,27 @@ class SAEProbe(LogisticProbe):
             )
         return self._full_dictionaries
 
-    def _fit_dictionaries(self, data: TrainingSet) -> list[Dictionary]:
-        if self.has_pretrained_sae:
-            dictionaries = self._load_full_dictionaries(data.model)
-        else:
-            dictionaries = [
-                train_dictionary(data.model, data.features, select_best_layer(data), seed=data.seed)
-            ]
-        return [fit_preprocessing(dictionary, data.model, data.features) for dictionary in dictionaries]
+    def _set_ranking(
+        self, ranking: Ranking, scored_columns: Int[np.ndarray, " scored"]
+    ) -> Int[np.ndarray, " latent"]:
+        """Set all state but the weights. Return the ranking's columns that the feature has, in order."""
+        self._ranking = ranking
+        self.health, self.table = ranking.health, ranking.attach_examples(_LISTED_COUNT)
+        top = select_top_latents(ranking.table, _MONITORED_COUNT, "hallucinated", "effect")
+        columns = np.union1d(scored_columns, top.index)
+        self.dictionaries, retained_columns = _prune_dictionaries(ranking, columns)
+        self.columns = torch.from_numpy(retained_columns.searchsorted(columns))
+
+        flags, is_truthful = top[top.q_value < _MAX_Q_VALUE], ranking.examples.labels == 0
+        slots = columns.searchsorted(flags.index)
+        self.monitored_flags = flags.filter(FIRED_COLUMNS).assign(slot=slots).reset_index(drop=True)
+        self.activation_thresholds = fit_activation_thresholds(ranking.activations, is_truthful, flags)
+        truthful_peaks = np.sort(
+            ranking.activations.pooled[:, flags.index.to_numpy()].toarray()[is_truthful], 0
+        )
+        ranks = np.linspace(0, len(truthful_peaks) - 1, _QUANTILE_COUNT).round().astype(int)
+        self.truthful_quantiles = torch.from_numpy(truthful_peaks[ranks])
+        return columns
 
 
 def _find_top_columns(table: pd.DataFrame, k: int) -> Int[np.ndarray, " top"]:
@@ -241,10 +283,12 @@ def _prune_dictionaries(
 
 
 def _encode_columns(
-    dictionaries: list[Dictionary], columns: Int[Tensor, " latent"], *signals: Float[Tensor, "token 1 width"]
+    dictionaries: list[Dictionary],
+    columns: list[Int[Tensor, " latent"]],
+    *signals: Float[Tensor, "token 1 width"],
 ) -> Float[Tensor, "token latent"]:
-    chunk_size, blocks = min(512, *map(get_chunk_size, dictionaries)), []
-    for chunks in zip(*(signal[:, 0].split(chunk_size) for signal in signals), strict=True):
-        codes = [dictionary.encode(chunk) for dictionary, chunk in zip(dictionaries, chunks, strict=True)]
-        blocks.append(torch.cat(codes, dim=1)[:, columns])
-    return torch.cat(blocks)
+    blocks = []
+    for dictionary, own_columns, signal in zip(dictionaries, columns, signals, strict=True):
+        chunks = signal[:, 0].split(min(512, get_chunk_size(dictionary)))
+        blocks.append(torch.cat([dictionary.encode_columns(chunk, own_columns) for chunk in chunks]))
+    return torch.cat(blocks, dim=1)

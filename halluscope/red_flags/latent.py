@@ -11,10 +11,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from halluscope import plots
-from halluscope.causal.ablation import run_causal_test
+from halluscope.causal.experiment import run_causal_test
 from halluscope.data import load_examples
 from halluscope.plots import Figure
 from halluscope.plots.latents import summarize_causal_test
+from halluscope.plots.text import format_latent_name
 from halluscope.sae.dictionary import Dictionary
 from halluscope.sae.encoding import EncodedExamples, encode_examples
 from halluscope.sae.validation import require_finite, require_integer
@@ -45,7 +46,7 @@ class Latent:
 
     @property
     def statistics(self) -> dict[str, Any]:
-        """Its row of the ranking, or only `dictionary` and `latent` if it is too rare to be ranked."""
+        """Its row of the ranking, or only its index and label if it is too rare to be ranked."""
         is_ranked = self._column in self._ranking_table.index
         table = self._ranking_table if is_ranked else self._encoded.activations.latents
         return table.loc[self._column].to_dict()
@@ -104,10 +105,10 @@ class Latent:
         decoder = self.dictionary.sae.W_dec
         norms = decoder.norm(dim=-1).clamp(min=1e-8)
         cosines = decoder @ self._decoder_row / (norms * self._decoder_row.norm().clamp(min=1e-8))
-        table = pd.DataFrame({"latent": self.dictionary.latent_indices, "cosine": cosines.cpu().numpy()})
+        table = self.dictionary.labels.assign(cosine=cosines.cpu().numpy())
         ranked = self._ranking_table[self._ranking_table.dictionary == self.dictionary.name]
         nearest = table[table.latent != self.index].nlargest(k, "cosine")
-        return nearest.merge(ranked[["latent", "effect", "top_tokens"]], how="left")
+        return nearest.merge(ranked[["latent", "effect"]], how="left")
 
     def causal_test(
         self,
@@ -158,7 +159,9 @@ class Latent:
 
     def __repr__(self) -> str:
         answer_count = (self.peaks.activation > 0).sum()
-        return f"Latent({self.dictionary.name}/{self.index}, fires in {answer_count} answers)"
+        return (
+            f"Latent({format_latent_name(self.statistics, qualified=True)}, fires in {answer_count} answers)"
+        )
 
     def _repr_html_(self) -> str:
         return plots.render_latent(
@@ -187,7 +190,7 @@ def build_control_statistics(encoded: EncodedExamples, table: pd.DataFrame) -> p
     """Each latent's `mean_activation`, and whether the ranking `table` shows that it `is_label_related`."""
     tokens, latents = encoded.activations.tokens, encoded.activations.latents
     related_columns = table.index[(table.low > 0) | (table.high < 0) | (table.p_value < 0.05)]
-    return latents.assign(
+    return latents[["dictionary", "latent"]].assign(
         mean_activation=abs(tokens).sum(0) / tokens.shape[0],
         is_label_related=latents.index.isin(related_columns),
     )

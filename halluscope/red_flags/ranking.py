@@ -1,7 +1,7 @@
 """Ranks latents by their association with errors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -14,19 +14,22 @@ from halluscope.causal.interventions import LatentIntervention
 from halluscope.causal.preference import PairedAnswers, select_held_out
 from halluscope.data import Examples, load_examples
 from halluscope.errors import InputError
-from halluscope.model import Features, HookedModel, to_hooked_model
+from halluscope.model import Feature, Features, HookedModel, to_hooked_model
 from halluscope.plots import Figure, Labels
 from halluscope.progress import show_activity
-from halluscope.red_flags.design import build_design
+from halluscope.red_flags.descriptions import describe_activations
+from halluscope.red_flags.design import Unit, build_design
 from halluscope.red_flags.latent import Latent, build_control_statistics
 from halluscope.red_flags.replication import Replication, compare_effects, match_by_correlation
 from halluscope.red_flags.statistics import Design, compute_latent_effects
+from halluscope.red_flags.token_properties import PROPERTY_FEATURES, compute_token_properties
 from halluscope.red_flags.univariate_statistics import compute_class_statistics, compute_mutual_information
 from halluscope.sae import Dictionary, load_dictionaries
 from halluscope.sae.dictionary import resolve_latents
 from halluscope.sae.encoding import (
     Activations,
     EncodedExamples,
+    build_latent_table,
     encode_examples,
     encode_features,
     fit_preprocessing,
@@ -45,7 +48,8 @@ SORT_KEYS = (
     "causal",
 )
 _LEADING_COLUMNS = [
-    "dictionary", "latent", "effect", "q_value", "low", "high", "auroc", "rate_hallucinated", "rate_truthful",
+    "dictionary", "latent", "label", "label_score", "supervised", "effect", "q_value", "low", "high", "auroc",
+    "rate_hallucinated", "rate_truthful",
 ]  # fmt: skip
 _EXAMPLES_PER_LATENT = 3
 
@@ -56,9 +60,11 @@ class Ranking:
 
     Attributes:
         table: One row for each latent that is active in at least three questions, by descending effect.
+        unit: What the effects compare: each "token" of the errors with control tokens, or each "answer".
     """
 
     table: pd.DataFrame
+    unit: Unit
     encoded: EncodedExamples
     adjust_for: Sequence[str]
     force_sae: bool
@@ -94,7 +100,7 @@ class Ranking:
         return self.table.join(estimate_ablation_effects(paired, self.dictionaries))
 
     def top(self, k: int = 20, *, direction: Direction = "hallucinated", by: str = "effect") -> pd.DataFrame:
-        """The highest-ranked latents, each with its top examples.
+        """The highest-ranked latents, each with its `label` and its top examples.
 
         Args:
             k: The maximum row count.
@@ -155,10 +161,9 @@ class Ranking:
         """
         top = select_top_latents(self.table, k, direction, "effect")
         held_out = select_held_out(load_examples(examples), self.examples).select_labelled()
-        features = self.model.extract(held_out, [dictionary.feature for dictionary in self.dictionaries])
-        other = build_ranking(
-            self.model, self.dictionaries, held_out, features, self.adjust_for, self.force_sae, self.seed
-        )
+        features = self.model.extract(held_out, get_ranking_features(self.dictionaries))
+        options = self.adjust_for, self.force_sae, self.seed, "answer" if self.unit == "answer" else None
+        other = build_ranking(self.model, self.dictionaries, held_out, features, *options)
         return compare_effects(top, other.table, len(set(held_out.question_ids)))
 
     def plot_causal(self, k: int = 20, *, labels: Labels | None = None) -> Figure:
@@ -188,11 +193,20 @@ class Ranking:
         return getattr(self.table, name)
 
     def __repr__(self) -> str:
-        summary = self.top(10)[["dictionary", "latent", "effect", "q_value", "shortcut", "top_tokens"]]
-        return "\n\n".join(table.round(3).to_string(index=False) for table in (self.health, summary))
+        columns = ["dictionary", "latent", "label", "label_score", "supervised", "effect", "q_value"]
+        tables = [self.health, self.top(10)[[*columns, "shortcut"]]]
+        if len(specific := self._topic_specific_flags):
+            tables.append(specific[[*columns, "specific_to"]])
+        return "\n\n".join(table.round(3).to_string(index=False) for table in tables)
 
     def _repr_html_(self) -> str:
-        return plots.render_ranking(self.top(10), self.health)
+        return plots.render_ranking(pd.concat([self.top(10), self._topic_specific_flags]), self.health)
+
+    @property
+    def _topic_specific_flags(self) -> pd.DataFrame:
+        """The strongest significant latents that `top` omits for being specific to a topic."""
+        rows = self.table.query("specific_to != '' and effect > 0 and q_value < 0.05")[:5]
+        return rows.assign(examples=[self._find_top_examples(column) for column in rows.index])
 
     @cached_property
     def _mutual_information(self) -> pd.Series:
@@ -229,6 +243,7 @@ def rank_latents(
     examples: Any,
     *,
     adjust_for: Sequence[str] = (),
+    unit: Unit | None = None,
     force_sae: bool = False,
     seed: int = 0,
 ) -> Ranking:
@@ -236,17 +251,19 @@ def rank_latents(
 
     Args:
         model: A `HookedModel`, or anything that constructs one.
-        sae: "release:id", a SAE-Lens or sparsify directory, an `SAE`, a `Dictionary`, or a list of these.
+        sae: "general", "release:id", a SAE-Lens or sparsify directory, an `SAE`, a `Dictionary`, or a list.
         examples: Labeled examples, or anything that `load_examples` reads.
         adjust_for: Names of further columns of the examples to adjust for.
+        unit: "token" compares the tokens of errors with control tokens, and "answer" compares whole answers.
+            The default is "token" if spans or minimal pairs locate at least half of the errors.
         force_sae: Accept a dictionary that explains under 0.3 of the activations' variance.
         seed: Seeds the resampling of questions.
     """
     examples, model = load_examples(examples).select_labelled(), to_hooked_model(model)
     dictionaries = load_dictionaries(sae, model)
-    features = model.extract(examples, [dictionary.feature for dictionary in dictionaries])
+    features = model.extract(examples, get_ranking_features(dictionaries))
     dictionaries = [fit_preprocessing(dictionary, model, features) for dictionary in dictionaries]
-    return build_ranking(model, dictionaries, examples, features, adjust_for, force_sae, seed)
+    return build_ranking(model, dictionaries, examples, features, adjust_for, force_sae, seed, unit)
 
 
 def match_latents(
@@ -285,24 +302,44 @@ def build_ranking(
     dictionaries: list[Dictionary],
     examples: Examples,
     features: Features,
-    adjust_for: Sequence[str],
-    force_sae: bool,
-    seed: int,
+    adjust_for: Sequence[str] = (),
+    force_sae: bool = False,
+    seed: int = 0,
+    unit: Unit | None = None,
 ) -> Ranking:
-    """`rank_latents` for extracted features and dictionaries whose preprocessing is already fitted."""
-    design = build_design(examples, features, adjust_for)
+    """`rank_latents` for the extracted `get_ranking_features`, and dictionaries with fitted preprocessing."""
+    design = build_design(examples, features, adjust_for, unit)
     if not force_sae:
         for dictionary in dictionaries:
             validate_reconstruction(dictionary, features)
-    encoded = encode_examples(model, dictionaries, examples, features)
-    return Ranking(build_ranking_table(encoded, design, seed), encoded, adjust_for, force_sae, seed)
+    encoded = _add_missing_labels(encode_examples(model, dictionaries, examples, features), seed)
+    unit = "answer" if design.segments is None else "token"
+    return Ranking(_build_table(encoded, design, seed), unit, encoded, adjust_for, force_sae, seed)
 
 
-def build_ranking_table(encoded: EncodedExamples, design: Design, seed: int) -> pd.DataFrame:
+def get_ranking_features(dictionaries: Sequence[Dictionary]) -> list[Feature]:
+    """The dictionaries' inputs, and the inputs of the descriptions if any latent has no label."""
+    features = [dictionary.feature for dictionary in dictionaries]
+    has_labels = all((dictionary.labels.label != "").all() for dictionary in dictionaries)
+    return features if has_labels else [*features, *PROPERTY_FEATURES]
+
+
+def _add_missing_labels(encoded: EncodedExamples, seed: int) -> EncodedExamples:
+    activations, examples = encoded.activations, encoded.examples
+    if not len(columns := np.flatnonzero(activations.latents.label == "")):
+        return encoded
+    properties = compute_token_properties(examples, encoded.features)
+    labels = describe_activations(activations, properties, examples, columns, seed=seed)
+    dictionaries = [d.with_labels(labels[labels.dictionary == d.name]) for d in encoded.dictionaries]
+    activations = replace(activations, latents=build_latent_table(dictionaries))
+    return replace(encoded, dictionaries=dictionaries, activations=activations)
+
+
+def _build_table(encoded: EncodedExamples, design: Design, seed: int) -> pd.DataFrame:
     """One row for each ranked latent, by descending effect. The index is its column in the activations."""
     activations = encoded.activations
     table = compute_latent_effects(activations, design, seed).join(activations.latents)
-    table = table.join(compute_class_statistics(activations.pooled, design.labels))
+    table = table.join(compute_class_statistics(activations.pooled, encoded.examples.labels))
     token_ids = sorted({*ids for ids in table.top_tokens})
     token_text = dict(zip(token_ids, encoded.model.decode_tokens(token_ids), strict=True))
     table["top_tokens"] = [[token_text[token_id] for token_id in ids] for ids in table.top_tokens]
@@ -322,5 +359,5 @@ def select_top_latents(table: pd.DataFrame, k: int, direction: Direction, by: st
     validate_selection(k, direction, by)
     scores = table[by] if direction == "hallucinated" else -table[by]
     if by == "effect":  # If the adjustment reverses the sign, an activation is evidence of the other class.
-        scores = scores[table.survives > 0]
+        scores = scores[(table.survives > 0) & (table.specific_to == "")]
     return table.loc[scores[scores > 0].nlargest(k).index]

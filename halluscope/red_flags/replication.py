@@ -12,7 +12,7 @@ from halluscope import plots
 _SIGNIFICANCE_LEVEL = 0.05
 _MIN_CORRELATION = 0.5
 _ESTIMATE_COLUMNS = ["effect", "low", "high"]
-_LATENT_COLUMNS = ["dictionary", "latent", "top_tokens", *_ESTIMATE_COLUMNS]
+_LATENT_COLUMNS = ["dictionary", "latent", "label", "supervised", "top_tokens", *_ESTIMATE_COLUMNS]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,8 @@
 """Each latent's association with errors, within questions and adjusted for confounders."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,10 @@ TOP_TOKEN_COUNT = 5
 STABILITY_RANK = 20  # `stability` is the fraction of bootstrap resamples in which a latent reaches this rank
 _MIN_ACTIVE_GROUPS = 3
 _RESAMPLE_COUNT = 200
+_MAX_CLUSTERS = 2048  # more groups are merged, which keeps the clusters independent and bounds the cost
+_MIN_TOPIC_GROUPS = 5
+_MIN_GENERAL_FRACTION = 1 / 3  # of the effect, outside any one topic
+_MIN_TOPIC_Z_SCORE = 2.5
 _MAX_DENSE_CELLS = 2**22  # example × latent
 
 type Matrix = Float[np.ndarray, "example latent"]
@@ -21,12 +27,20 @@ type PerLatent = Float[np.ndarray, " latent"]
 
 @dataclass(frozen=True)
 class Design:
-    """The labels, clusters and covariates of the regression."""
+    """The labels, clusters and covariates of the regression's observations.
+
+    Attributes:
+        topics: Partitions of the observations, as topic names.
+        segments: Observation × token weights, which average the error tokens or the control tokens of one
+            answer. With None, an observation is an answer's peak.
+    """
 
     labels: Float[np.ndarray, " example"]
     question_ids: Int[np.ndarray, " example"]
     group_ids: Int[np.ndarray, " example"]
     covariates: dict[str, Float[np.ndarray, "example column"]]
+    topics: Sequence[np.ndarray] = ()
+    segments: sparse.csr_array | None = None
 
 
 class _FixedEffectsRegression:
@@ -42,7 +56,8 @@ class _FixedEffectsRegression:
         strata = (
             design.question_ids if is_paired.mean() >= 0.5 else np.where(is_paired, design.question_ids, -1)
         )
-        self.group_indicator = build_indicator_matrix(design.group_ids)
+        self.group_indicator = build_indicator_matrix(design.group_ids % _MAX_CLUSTERS)
+        self._segment_sizes = None if design.segments is None else np.diff(design.segments.indptr)
         self._stratum_indicator = build_indicator_matrix(strata)
         self._stratum_sizes = self._stratum_indicator.sum(1)[:, None].astype(np.float32)
         self._labels = self._demean(design.labels[:, None])
@@ -76,9 +91,11 @@ class _FixedEffectsRegression:
         degrees_of_freedom = max(1, len(peaks) - len(self._stratum_sizes) - self._joint_basis.shape[1] - 1)
         clustered_variance = (group_scores**2).sum(0)
         homoscedastic_variance = (labels**2).sum(0) * (peaks**2).sum(0) / degrees_of_freedom
-        return _safe_divide(
-            group_scores.sum(0), np.sqrt(np.maximum(clustered_variance, homoscedastic_variance))
-        )
+        variance = np.maximum(clustered_variance, homoscedastic_variance)
+        if self._segment_sizes is not None:
+            # A rare latent is absent from most short segments, which both estimates would take for an effect.
+            variance = np.maximum(variance, (1 / self._segment_sizes).astype(np.float32) @ labels**2)
+        return _safe_divide(group_scores.sum(0), np.sqrt(variance))
 
     def _demean(self, values: Matrix) -> Matrix:
         values = values.astype(np.float32)
@@ -91,40 +108,72 @@ class _FixedEffectsRegression:
         return vectors[:, singular_values > 1e-4]
 
 
+class _TopicTest:
+    """Finds the latents whose effect is mostly lost without one topic of a partition."""
+
+    def __init__(self, topics: np.ndarray, group_ids: Int[np.ndarray, " example"]) -> None:
+        topic_ids, self._names = pd.factorize(topics)
+        cell_ids = topic_ids * _MAX_CLUSTERS + group_ids % _MAX_CLUSTERS
+        self._cell_indicator = build_indicator_matrix(cell_ids)
+        self._topic_indicator = build_indicator_matrix(np.unique(cell_ids) // _MAX_CLUSTERS)
+        self._is_testable = (self._topic_indicator.sum(1) >= _MIN_TOPIC_GROUPS) & (self._names != "")
+
+    def find_topics(self, products: Matrix, squares: Matrix, effect: PerLatent) -> np.ndarray:
+        """Each latent's topic, or "". `effect` is the sum of `products` over the sum of `squares`."""
+        products, squares = self._cell_indicator @ products, self._cell_indicator @ squares
+        inside = np.stack(
+            [self._topic_indicator @ x for x in (products, squares, (products - effect * squares) ** 2)]
+        )
+        outside = inside.sum(1, keepdims=True) - inside
+        inside_effect, outside_effect = (_safe_divide(sums[0], sums[1]) for sums in (inside, outside))
+        variance = sum(_safe_divide(sums[2], sums[1] ** 2) for sums in (inside, outside))
+        excess = np.sign(effect) * (inside_effect - outside_effect)
+        remaining_fraction = _safe_divide(outside_effect, effect)
+        is_specific = self._is_testable[:, None] & (outside[1] > 0.05 * inside[1])
+        is_specific &= (remaining_fraction < _MIN_GENERAL_FRACTION) & (excess > 0)
+        is_specific &= excess**2 > _MIN_TOPIC_Z_SCORE**2 * variance
+        best = np.where(is_specific, remaining_fraction, np.inf).argmin(0)
+        return np.where(is_specific.any(0), self._names[best], "")
+
+
 @dataclass(frozen=True)
 class _TokenModel:
-    """Predicts a latent's peak from the presence of its top tokens."""
+    """Predicts a latent's peak from the presence of its top tokens, or its mean from their frequency."""
 
-    presence: sparse.csc_array  # example × token id
+    occurrences: sparse.csc_array  # observation × token id
+    combine: np.ufunc
     token_ids: Int[np.ndarray, "latent rank"]
     mean_activations: Float[np.ndarray, "latent rank"]
 
     def predict(self, latents: Int[np.ndarray, " latent"]) -> Matrix:
         by_rank = zip(self.token_ids[latents].T, self.mean_activations[latents].T, strict=True)
-        return np.max([self.presence[:, ids].toarray() * means for ids, means in by_rank], axis=0)
+        return reduce(self.combine, (self.occurrences[:, ids].toarray("C") * means for ids, means in by_rank))
 
 
 def compute_latent_effects(activations: Activations, design: Design, seed: int = 0) -> pd.DataFrame:
     """One row for each latent that is active in at least 3 groups, indexed by its column in `activations`."""
-    rng = np.random.default_rng(seed)
-    pooled, regression = activations.pooled, _FixedEffectsRegression(design)
-    active = np.flatnonzero(count_active_groups(pooled, design.group_ids) >= _MIN_ACTIVE_GROUPS)
+    rng, regression, tokens = np.random.default_rng(seed), _FixedEffectsRegression(design), activations.tokens
+    if design.segments is None:
+        observations, stds = activations.pooled, _compute_column_stds(activations.pooled)
+    else:
+        observations, stds = (design.segments @ tokens).tocsc(), _compute_column_stds(tokens)
+    active = np.flatnonzero(count_active_groups(observations, design.group_ids) >= _MIN_ACTIVE_GROUPS)
     if not len(active):
         active = np.arange(1)
-    groups = np.unique(design.group_ids)
-    uniform = np.full(len(groups), 1 / len(groups))
-    bootstrap_counts = rng.multinomial(len(groups), uniform, _RESAMPLE_COUNT).astype(np.float32)
-    token_model = _fit_token_model(activations, active)
+    cluster_count = regression.group_indicator.shape[0]
+    uniform = np.full(cluster_count, 1 / cluster_count)
+    bootstrap_counts = rng.multinomial(cluster_count, uniform, _RESAMPLE_COUNT).astype(np.float32)
+    token_model = _fit_token_model(activations, active, design.segments)
+    topic_tests = [_TopicTest(topics, design.group_ids) for topics in design.topics]
 
     tables, resampled_effects = [], np.empty((_RESAMPLE_COUNT, len(active)), dtype=np.float32)
     block_count = 1 + len(active) * len(design.labels) // _MAX_DENSE_CELLS
     for block in np.array_split(np.arange(len(active)), block_count):
-        peaks = pooled[:, active[block]].toarray()
-        std = peaks.std(0)
+        peaks, std = observations[:, active[block]].toarray("C"), stds[active[block]]
         peaks, token_predictions = _safe_divide(peaks, std), _safe_divide(token_model.predict(block), std)
         residual_labels, residual_peaks = regression.residualize(peaks, token_predictions)
-        group_products = regression.group_indicator @ (residual_labels * residual_peaks)
-        group_squares = regression.group_indicator @ residual_labels**2
+        products, squares = residual_labels * residual_peaks, residual_labels**2
+        group_products, group_squares = (regression.group_indicator @ x for x in (products, squares))
         resampled = _safe_divide(bootstrap_counts @ group_products, bootstrap_counts @ group_squares)
         resampled_effects[:, block] = resampled
         slopes = regression.compute_slopes(peaks, token_predictions)
@@ -134,9 +183,13 @@ def compute_latent_effects(activations: Activations, design: Design, seed: int =
         z_scores = regression.compute_z_scores(residual_labels, residual_peaks)
         columns["p_value"] = 2 * stats.norm.sf(np.abs(z_scores.astype(float)))
         columns["low"], columns["high"] = np.quantile(resampled, [0.025, 0.975], axis=0)
+        columns["specific_to"] = np.full(len(block), "", dtype=object)
+        for test in topic_tests:
+            topics = test.find_topics(products, squares, effect)
+            columns["specific_to"] = np.where(columns["specific_to"] == "", topics, columns["specific_to"])
         tables.append(pd.DataFrame(columns, index=active[block]))
 
-    table = pd.concat(tables)
+    table = pd.concat(tables).astype({"specific_to": str})
     table["stability"] = np.where(
         table.effect > 0, _compute_top_rate(resampled_effects, 1), _compute_top_rate(resampled_effects, -1)
     )
@@ -164,6 +217,12 @@ def build_indicator_matrix(ids: Int[np.ndarray, " item"]) -> sparse.csr_array:
     )
 
 
+def _compute_column_stds(matrix: sparse.sparray) -> PerLatent:
+    weights = np.full(matrix.shape[0], 1 / matrix.shape[0])
+    variances = weights @ matrix.astype(float).power(2) - (weights @ matrix) ** 2
+    return np.sqrt(variances.clip(0)).astype(np.float32)
+
+
 def _compute_top_rate(resampled_effects: Float[np.ndarray, "resample latent"], sign: int) -> PerLatent:
     """The fraction of resamples in which `sign × effect` ranks within `STABILITY_RANK`."""
     counts = np.zeros(resampled_effects.shape[1])
@@ -175,7 +234,9 @@ def _compute_top_rate(resampled_effects: Float[np.ndarray, "resample latent"], s
     return counts / len(resampled_effects)
 
 
-def _fit_token_model(activations: Activations, latents: Int[np.ndarray, " latent"]) -> _TokenModel:
+def _fit_token_model(
+    activations: Activations, latents: Int[np.ndarray, " latent"], segments: sparse.csr_array | None
+) -> _TokenModel:
     """Rank token ids by the sum of squares that they explain, which is neutral to their frequency."""
     ids = activations.token_ids.astype(np.int32)
     positions = np.arange(len(ids), dtype=np.int32)
@@ -188,8 +249,11 @@ def _fit_token_model(activations: Activations, latents: Int[np.ndarray, " latent
     for row, (start, end) in enumerate(zip(sums.indptr[latents], sums.indptr[latents + 1], strict=True)):
         cells = start + np.argsort(-explained_squares[start:end], kind="stable")[:TOP_TOKEN_COUNT]
         top_ids[row, : len(cells)], top_sums[row, : len(cells)] = sums.indices[cells], sums.data[cells]
+    means = _safe_divide(top_sums, id_counts[top_ids])
+    if segments is not None:
+        return _TokenModel(sparse.csc_array(segments @ id_indicator.T), np.add, top_ids, means)
     presence = sparse.csc_array(build_indicator_matrix(activations.example_indices) @ id_indicator.T > 0)
-    return _TokenModel(presence, top_ids, _safe_divide(top_sums, id_counts[top_ids]))
+    return _TokenModel(presence, np.maximum, top_ids, means)
 
 
 def _project_out(values: Matrix, orthonormal_basis: Matrix) -> Matrix:

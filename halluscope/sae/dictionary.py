@@ -1,12 +1,14 @@
 """A SAE-Lens SAE with its input preprocessing."""
 
+import copy
 import shutil
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -74,6 +76,15 @@ class Dictionary:
         """The latent index of each column of `encode`."""
         return np.arange(self.size) if self.retained_latents is None else self.retained_latents
 
+    @cached_property
+    def labels(self) -> pd.DataFrame:
+        """Each `latent` with its `label` ("" if none), `label_score` and whether it is `supervised`."""
+        metadata, indices = self.sae.cfg.metadata, self.latent_indices
+        stored = metadata.latent_labels or {}
+        rows = [(index, *stored.get(str(index), ("", None))) for index in indices.tolist()]
+        table = pd.DataFrame(rows, columns=["latent", "label", "label_score"]).astype({"label_score": float})
+        return table.assign(supervised=np.isin(indices, metadata.supervised_latents or []))
+
     @property
     def input_slice(self) -> slice:
         """The units that the SAE reads: all of them, or one attention head's."""
@@ -82,6 +93,21 @@ class Dictionary:
 
     def __repr__(self) -> str:
         return f"Dictionary({self.name!r}, {self.size} latents on {self.sae.cfg.metadata.hook_name})"
+
+    def with_labels(self, table: pd.DataFrame) -> Self:
+        """A copy that shares the weights, and has the labels of `table` in its SAE-Lens metadata.
+
+        Args:
+            table: The columns `latent`, `label` and `label_score`, as from `describe_latents`.
+        """
+        self.find_columns(table.latent.tolist())
+        sae = copy.copy(self.sae)
+        sae.cfg = copy.deepcopy(sae.cfg)
+        sae.cfg.metadata.latent_labels = (sae.cfg.metadata.latent_labels or {}) | {
+            str(latent): [label, None if pd.isna(score) else round(float(score), 4)]
+            for latent, label, score in zip(table.latent, table.label, table.label_score, strict=True)
+        }
+        return replace(self, sae=sae)
 
     def find_columns(self, latents: Sequence[int]) -> list[int]:
         """The columns of `encode` that hold these latent indices."""
@@ -116,6 +142,19 @@ class Dictionary:
         with _SAE_LOCK:
             codes = self.sae.encode(inputs)
         return codes.masked_fill(self.get_outlier_mask(inputs)[..., None], 0).to(activations.device)
+
+    def encode_columns(
+        self, activations: Float[Tensor, "token width"], columns: Int[Tensor, " column"]
+    ) -> Float[Tensor, "token column"]:
+        """`encode(activations)[:, columns]`. JumpReLU latents are independent, so no others are computed."""
+        sae = self.sae
+        # Gathering most of the encoder costs more than it saves.
+        if sae.cfg.architecture() != "jumprelu" or 2 * len(columns) > self.size:
+            return self.encode(activations)[:, columns]
+        inputs = self.preprocess(activations)
+        codes = torch.addmm(sae.b_enc[columns], self.normalize(inputs), sae.W_enc[:, columns])
+        is_zero = (codes <= sae.threshold[columns].clamp(min=0)) | self.get_outlier_mask(inputs)[:, None]
+        return codes.masked_fill(is_zero, 0).to(activations.device)
 
     def reconstruct(
         self, activations: Float[Tensor, "token width"]
@@ -185,8 +224,11 @@ class Dictionary:
         return f"https://www.neuronpedia.org/{page}/{latent}" if page else None
 
     def save(self, directory: str | Path) -> None:
-        """Write the SAE to `directory` in SAE-Lens's format."""
-        weights_path, config_path = self.sae.save_model(directory)
+        """Write the SAE to `directory` in SAE-Lens's format, in float16 if that changes no weight."""
+        sae = self.sae
+        if all(torch.equal(weight.half().to(weight), weight) for weight in sae.state_dict().values()):
+            sae = copy.deepcopy(sae).to(torch.float16)
+        weights_path, config_path = sae.save_model(directory)
         shutil.copymode(config_path, weights_path)  # safetensors ignores the umask
 
 

@@ -34,7 +34,7 @@ class Activations:
         tokens: Token × latent. The rows concatenate all answers, and the columns all dictionaries.
         token_ids: Each row's vocabulary id.
         lengths: Each answer's token count.
-        latents: Each column's `dictionary` and `latent`.
+        latents: Each column's row of `build_latent_table`.
     """
 
     tokens: sparse.csr_array
@@ -90,9 +90,11 @@ def encode_features(
 
 
 def build_latent_table(dictionaries: Sequence[Dictionary]) -> pd.DataFrame:
-    """The `dictionary` and `latent` of each column of the concatenated encodings."""
-    tables = [pd.DataFrame({"dictionary": d.name, "latent": d.latent_indices}) for d in dictionaries]
-    return pd.concat(tables, ignore_index=True)
+    """The `dictionary` name and the `Dictionary.labels` row of each column of the concatenated encodings."""
+    table = pd.concat(
+        {dictionary.name: dictionary.labels for dictionary in dictionaries}, names=["dictionary"]
+    )
+    return table.reset_index("dictionary").reset_index(drop=True)
 
 
 def compute_latent_contributions(

@@ -1,5 +1,6 @@
 """Loads dictionaries from releases, directories and objects, and checks them against a model."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from halluscope.progress import show_activity
 from halluscope.sae.construction import build_sae, finalize_sae, split_metadata
 from halluscope.sae.dictionary import Dictionary
 from halluscope.sae.hook_names import is_module_output, parse_hook_name
-from halluscope.sae.releases import validate_release
+from halluscope.sae.releases import GENERAL_RELEASE, find_general_dictionary, validate_release
 lazy from halluscope.sae.pruning import register_pruned_architecture
 
 _SPARSIFY_WEIGHTS = "sae.safetensors"
@@ -29,12 +30,17 @@ def load_dictionaries(spec: Any, model: HookedModel) -> list[Dictionary]:
     """Load dictionaries onto the model's device, each with a unique name.
 
     Args:
-        spec: "release:id", (release, id), a SAE-Lens or sparsify directory, an `SAE`, a `Dictionary`, or a
-            list of these.
+        spec: "general", "release:id", (release, id), a SAE-Lens or sparsify directory, an `SAE`, a
+            `Dictionary`, or a list of these.
         model: The model whose activations they will encode.
     """
     dictionaries: list[Dictionary] = []
     for source in spec if isinstance(spec, list | tuple) and not _is_release_pair(spec) else [spec]:
+        if source == GENERAL_RELEASE and not (source := find_general_dictionary(model.name)):
+            raise ModelMismatchError(
+                f"sae='general' is shipped for SmolLM2-360M-Instruct and SmolLM2-135M-Instruct, not for "
+                f"{model.name}. Omit `sae` to train a dictionary, or see `pretrained_releases(model)`."
+            )
         if isinstance(source, Dictionary):
             _validate_site(source.sae, model)
             dictionary = source
@@ -89,7 +95,9 @@ def compute_value_bias(model: HookedModel, layer: int, fold_ln: bool) -> Float[T
 
 def _is_release_pair(spec: Any) -> bool:
     is_string_pair = isinstance(spec, tuple) and len(spec) == 2 and all(isinstance(x, str) for x in spec)
-    return is_string_pair and ":" not in spec[1] and not Path(spec[1]).expanduser().is_dir()
+    if not is_string_pair or GENERAL_RELEASE in spec:
+        return False
+    return ":" not in spec[1] and not Path(spec[1]).expanduser().is_dir()
 
 
 def _load_directory(directory: Path) -> Any:
@@ -99,7 +107,11 @@ def _load_directory(directory: Path) -> Any:
     loader = loaders.sparsify_disk_loader if is_sparsify else loaders.sae_lens_disk_loader
     converter, metadata = _wrap_loader(loader)
     register_pruned_architecture()
-    return finalize_sae(SAE.load_from_disk(directory, dtype="float32", converter=converter), metadata)
+    sae = SAE.load_from_disk(directory, dtype="float32", converter=converter)
+    if is_sparsify:
+        # sparsify reads a module's output. SAE-Lens renames it to a hook that follows any post-sublayer norm.
+        metadata["hook_name"] = re.sub(r"hook_(mlp|attn)_out$", r"\1.hook_out", metadata["hook_name"])
+    return finalize_sae(sae, metadata)
 
 
 def _load_release(release: str, sae_id: str) -> Any:

@@ -61,6 +61,9 @@ def prune_dictionary(dictionary: Dictionary, latents: Int[np.ndarray, " latent"]
     sae, indices = dictionary.sae, torch.from_numpy(latents).to(dictionary.sae.device)
     architecture, weights = sae.cfg.architecture(), sae.state_dict()
     config = sae.cfg.to_dict() | {"d_sae": len(latents)}
+    if labels := sae.cfg.metadata.latent_labels:
+        retained_labels = {key: labels[key] for key in map(str, latents) if key in labels}
+        config["metadata"] = config["metadata"] | {"latent_labels": retained_labels}
     if architecture in ("standard", "gated", "jumprelu"):
         for name in weights.keys() & _LATENT_AXES.keys():
             weights[name] = weights[name].index_select(_LATENT_AXES[name], indices)

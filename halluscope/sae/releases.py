@@ -1,14 +1,17 @@
-"""Queries SAE-Lens's registry of pretrained releases."""
+"""Finds pretrained dictionaries: the shipped ones, and those in SAE-Lens's registry."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 lazy from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
 from halluscope.errors import InputError
 from halluscope.model import HookedModel
+from halluscope.pretrained import find_pretrained_directory
 from halluscope.progress import show_activity
 
+GENERAL_RELEASE = "general"
 _UNSUPPORTED_KINDS = ("transcoder", "crosscoder", "temporal")
 # The parts of a model's name that distinguish fine-tunes, revisions and mirrors of one base model.
 _VARIANT_PATTERN = re.compile(r"^meta-|(-(it|instruct|chat|thinking|pt|base|small|hf|v\d+\.\d+|\d{4}))+$")
@@ -16,17 +19,25 @@ _VARIANT_PATTERN = re.compile(r"^meta-|(-(it|instruct|chat|thinking|pt|base|smal
 
 @show_activity("Loading SAE-Lens")
 def pretrained_releases(model: HookedModel | str) -> list[str]:
-    """The supported releases in SAE-Lens's registry for a model or for its base model.
+    """The shipped "general" dictionary of a model, then SAE-Lens's releases for it or its base model.
 
     Args:
         model: A model, or its name.
     """
-    base_name = _get_base_model_name(model if isinstance(model, str) else model.name)
-    return [
+    name = model if isinstance(model, str) else model.name
+    releases = [
         release
         for release, entry in get_pretrained_saes_directory().items()
-        if _get_base_model_name(entry.model) == base_name and not _find_unsupported_kind(entry)
+        if _get_base_model_name(entry.model) == _get_base_model_name(name)
+        and not _find_unsupported_kind(entry)
     ]
+    return [GENERAL_RELEASE, *releases] if find_general_dictionary(name) else releases
+
+
+def find_general_dictionary(model_name: str) -> Path | None:
+    """The SAE-Lens directory of the shipped dictionary, which is stored once, inside the shipped detector."""
+    directory = find_pretrained_directory(model_name)
+    return directory and next(directory.glob("state-*/dictionary-0"), None)
 
 
 def validate_release(release: str) -> None:
