@@ -24,6 +24,18 @@ def generate_answers(
     samplers: Sequence[Sampler],
     features: Sequence[Feature] = (),
 ) -> list[list[str]]:
+    """Return the texts of `generate_states`."""
+    answers = generate_states(model, examples, max_new_tokens, samplers, features)
+    return [[state.text for state in states] for states in answers]
+
+
+def generate_states(
+    model: HookedModel,
+    examples: Sequence[Example],
+    max_new_tokens: int,
+    samplers: Sequence[Sampler],
+    features: Sequence[Feature] = (),
+) -> list[list[DecodingState]]:
     """Return, for each question, one answer from each of the samplers.
 
     The `features` of the answers, which the forward passes compute in any case, go to the model's cache.
@@ -41,7 +53,7 @@ def generate_answers(
     signals = [column.signal for column in columns]
     builder = ShardBuilder(backend, model.get_caches()[0], columns) if columns else None
 
-    def generate_batch(rows: np.ndarray) -> list[list[str]]:
+    def generate_batch(rows: np.ndarray) -> list[list[DecodingState]]:
         decoder = BatchDecoder(model, [prompts[row] for row in rows], max_new_tokens, signals)
         states = [decoder.start(index, sampler) for index in range(len(rows)) for sampler in samplers]
         while not all(state.ended for state in states):
@@ -49,12 +61,9 @@ def generate_answers(
         if builder is not None:
             questions = [examples[row] for row in rows for _ in samplers]
             _cache_features(model, builder, decoder.sessions[None], questions, states)
-        return [
-            [state.text for state in states[i : i + len(samplers)]]
-            for i in range(0, len(states), len(samplers))
-        ]
+        return [states[start : start + len(samplers)] for start in range(0, len(states), len(samplers))]
 
-    answers: list[list[str]] = []
+    answers: list[list[DecodingState]] = []
     sizes = np.array([len(prompt.ids) + len(samplers) * max_new_tokens for prompt in prompts])
     capacity = get_token_capacity(backend.device, estimate_bytes_per_token(backend, signals))
     if set(backend.select_layout(set(sizes - (len(samplers) - 1) * max_new_tokens)).values()) != {"fused"}:
@@ -79,12 +88,8 @@ def _cache_features(
     states: Sequence[DecodingState],
 ) -> None:
     """Keep the features of the answers whose text encodes back to the tokens that were generated."""
-    texts = model.prompt_encoder.encode(
-        [
-            copy.replace(example, answer=state.text, spans=None)
-            for example, state in zip(examples, states, strict=True)
-        ]
-    )
+    answered = [copy.replace(e, answer=s.text, spans=None) for e, s in zip(examples, states, strict=True)]
+    texts = model.prompt_encoder.encode(answered)
     reusable = {
         text.sort_key.tobytes(): (text, state.path)
         for text, state in zip(texts, states, strict=True)
