@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pandas as pd
+import torch
+from scipy.special import logit
 
 from halluscope import plots
 from halluscope.data import Example, Examples, build_example, load_examples, read_rows
 from halluscope.data.builtin.general import split_general_source
 from halluscope.detector import persistence, scoring, training
-from halluscope.detector.columns import check_probe_names
-from halluscope.detector.detector import FittedDetector, check_rates
+from halluscope.detector.calibration import describe_sample_shortfall
+from halluscope.detector.detector import DetectorState, FittedDetector, ModelSignature, check_rates
 from halluscope.detector.general import fit_general_state
+from halluscope.detector.inputs import select_claims
 from halluscope.detector.live import Live, require_notebook
 from halluscope.detector.monitor import (
     Monitor,
@@ -25,10 +28,9 @@ from halluscope.detector.monitor import (
     check_generation_options,
 )
 from halluscope.detector.result import Result
-from halluscope.detector.state import DetectorState
-from halluscope.detector.thresholds import describe_sample_shortfall
+from halluscope.detector.risk_model import check_probe_names
 from halluscope.detector.validation import evaluate_detector, merge_evaluations
-from halluscope.errors import HalluscopeError
+from halluscope.errors import HalluscopeError, InputError
 from halluscope.evaluation.evaluation import Evaluation
 from halluscope.model import DEFAULT_MODEL, Feature, to_hooked_model
 from halluscope.model.sampling import Sampler
@@ -91,6 +93,7 @@ class Detector:
     ) -> None:
         check_rates(base_rate=base_rate)
         self._state: DetectorState | None = None
+        self._signature: ModelSignature | None = None
         self.false_alarm_rate, self.base_rate = false_alarm_rate, base_rate
         self.span_threshold, self.seed = span_threshold, seed
         self._probe_templates = resolve_probes(probes, sae, force_sae)
@@ -101,10 +104,10 @@ class Detector:
     @property
     def fitted_detector(self) -> FittedDetector:
         """An immutable snapshot of the fitted state and the current settings."""
-        if self._state is None:
+        if self._state is None or self._signature is None:
             raise HalluscopeError("The detector is not fitted yet. Call `fit` first.")
         settings = self.false_alarm_rate, self.base_rate, self.span_threshold, self.seed
-        return FittedDetector(self.model, self._state, *settings)
+        return FittedDetector(self.model, self._state, self._signature, *settings)
 
     @property
     def false_alarm_rate(self) -> float:
@@ -117,10 +120,11 @@ class Detector:
     @false_alarm_rate.setter
     def false_alarm_rate(self, rate: float) -> None:
         check_rates(false_alarm_rate=0 if rate is None else rate)
-        if self._state and (shortfall := describe_sample_shortfall(self._state.truthful_count, rate)):
-            raise HalluscopeError(f"{shortfall} Fit or calibrate on more answers first.")
+        if self._state:
+            if shortfall := describe_sample_shortfall(self._state.risk_model.truthful_count, rate):
+                raise InputError(f"{shortfall} Fit or calibrate on more answers first.")
+            self._set_fixed_threshold(None)
         self._false_alarm_rate = float(rate)
-        self._state = self._state and copy.replace(self._state, fixed_threshold=None)
 
     @property
     def requires_context(self) -> bool:
@@ -139,12 +143,12 @@ class Detector:
     @property
     def threshold(self) -> float:
         """The risk above which an answer is flagged."""
-        return self.fitted_detector.threshold
+        return next(iter(self.fitted_detector.risk_model.thresholds.values()))
 
     @property
     def prompt_threshold(self) -> float:
         """The prompt risk above which `on_risk="abstain"` declines. It follows `false_alarm_rate`."""
-        return self.fitted_detector.prompt_threshold
+        return self.fitted_detector.prompt_scorer.compute_threshold(self.false_alarm_rate)
 
     @property
     def validation(self) -> Evaluation | None:
@@ -159,7 +163,7 @@ class Detector:
     @property
     def weights(self) -> pd.Series:
         """The change in the risk logit per unit of each probe's score."""
-        return self.fitted_detector.weights
+        return self.fitted_detector.risk_model.weights.iloc[:, 0].rename("weight")
 
     @property
     def identity(self) -> str:
@@ -175,11 +179,20 @@ class Detector:
         """
         has_general, others = split_general_source(examples)
         if has_general:
-            additional = load_examples(others) if others else Examples()
-            probes = self._create_probes(Examples()) + [WindowProbe(), EntityProbe()] * self._auto_window
-            self._state = fit_general_state(self.model, probes, additional, self.false_alarm_rate, self.seed)
+            examples = load_examples(others) if others else Examples()
         else:
-            self._state = self._fit_state(load_examples(examples))
+            examples = load_examples(examples)
+        with torch.inference_mode(False):  # Dictionaries and steering vectors are trained by gradients.
+            self.model.get_weights_digest(verify=True)
+            signature, rate = ModelSignature(self.model), self.false_alarm_rate
+            if has_general:
+                probes = self._create_probes(Examples()) + [WindowProbe(), EntityProbe()] * self._auto_window
+                state = fit_general_state(self.model, signature, probes, examples, rate, self.seed)
+            else:
+                state, data, _, fold_ensembles = self._fit_probes(examples)
+                fitted = FittedDetector(self.model, state, signature, rate)
+                state = training.add_stop_samples(fitted, data.examples, data.folds, fold_ensembles)
+        self._state, self._signature = state, signature
         return self._warn_if_cannot_flag()
 
     def needs(self, examples: Any) -> list[Feature]:
@@ -211,14 +224,14 @@ class Detector:
         """
         if risk is not None and precision is None and examples is None:
             check_rates(risk=risk)
-            self._state = training.fix_threshold(self.fitted_detector, risk)
+            self._set_fixed_threshold(float(logit(risk)))
         elif risk is None and precision is not None and examples is not None:
             check_rates(precision=None if precision == 1 else precision)
             self._state = training.fit_precision_threshold(
                 self.fitted_detector, load_examples(examples), precision
             )
         else:
-            raise HalluscopeError("set_threshold requires either `risk`, or both `precision` and `examples`.")
+            raise InputError("set_threshold requires either `risk`, or both `precision` and `examples`.")
         return self
 
     def score_prompt(self, question: Prompt, context: str | None = None) -> float:
@@ -243,7 +256,7 @@ class Detector:
     def score_many(
         self, examples: Any, *, errors: Literal["raise", "record"] = "raise", keep: bool = True
     ) -> pd.DataFrame:
-        """A row for each example, in order: `risk`, `decision`, `flagged`, the probes' scores, `familiar`.
+        """A row for each example, in order: `risk`, `decision`, `flagged`, the probes' scores and more.
 
         Args:
             examples: The answers. The index of a DataFrame with one answer per row is preserved.
@@ -261,7 +274,7 @@ class Detector:
             rows = examples if is_parsed else [example for _, example in read_rows(examples)]
             table = scoring.score_recording_errors(self.fitted_detector, rows, keep)
         else:
-            raise HalluscopeError(f"errors must be 'raise' or 'record', got {errors!r}.")
+            raise InputError(f"errors must be 'raise' or 'record', got {errors!r}.")
         is_aligned = isinstance(examples, pd.DataFrame) and len(examples) == len(table)
         return table.set_axis(examples.index) if is_aligned else table
 
@@ -283,12 +296,13 @@ class Detector:
         examples, clone = load_examples(examples).select_labelled(), copy.copy(self)
         splits = examples.split_folds(folds, self.seed)
         clone._probe_templates, clone._auto_window = self._create_probes(examples), False
-        self.model.extract(examples, clone.needs(examples))
-        evaluations = []
-        with track_progress(splits, name="Cross-validating", unit="fold") as progress:
-            for train, test in progress:
-                clone._state = copy.replace(clone._fit_state(train), requires_context=False)
-                evaluations.append(clone.evaluate(test))
+        clone._signature, evaluations = ModelSignature(self.model), []
+        with torch.inference_mode(False):
+            self.model.extract(select_claims(examples), clone.needs(examples))
+            with track_progress(splits, name="Cross-validating", unit="fold") as progress:
+                for train, test in progress:
+                    clone._state = copy.replace(clone._fit_probes(train).state, requires_context=False)
+                    evaluations.append(clone.evaluate(test))
         return merge_evaluations(evaluations)
 
     def red_flags(
@@ -376,16 +390,22 @@ class Detector:
             prompt = build_example(question, context=context, answered=False)
             if abstention := abstain_if_risky(self.fitted_detector, prompt):
                 return abstention
-        monitor = self._create_monitor(question, context, max_new_tokens, sampler, suppress)
-        steps = monitor.stream_best_chunks(chunks, chunk_tokens, pick) if is_resampling else monitor.stream()
-        return monitor.collect_result(steps, on_risk == "stop", on_step)
+        monitor = self._create_monitor(
+            question, context, max_new_tokens, sampler, suppress, on_risk == "stop"
+        )
+        steps = (
+            monitor.stream_best_candidates(chunks, chunk_tokens, pick) if is_resampling else monitor.stream()
+        )
+        return monitor.collect_result(steps, on_step)
 
     def watch(
         self, question: Prompt, context: str | None = None, max_new_tokens: int = 64, **options: Any
     ) -> Result:
         """`generate`, with the same parameters, and a notebook display that updates with each token."""
         live = Live(question if isinstance(question, str) else "", refresh_seconds=0.2)
-        result = self.generate(question, context, max_new_tokens, on_step=live, **options)
+        callbacks = list(filter(None, [live, options.pop("on_step", None)]))
+        options["on_step"] = lambda step: [callback(step) for callback in callbacks]
+        result = self.generate(question, context, max_new_tokens, **options)
         live.finish(result)
         return result
 
@@ -423,9 +443,16 @@ class Detector:
         """
         custom_classes = probes if isinstance(probes, Sequence) else [probes]
         fitted, auto_window = persistence.load_detector(path, model, custom_classes, options)
-        detector = cls(fitted.model, list(fitted.probes.values()), **fitted.settings)
-        detector._state, detector._auto_window = fitted.state, auto_window
+        detector = cls.from_fitted(fitted)
+        detector._auto_window = auto_window
         return detector._warn_if_cannot_flag()
+
+    @classmethod
+    def from_fitted(cls, fitted: FittedDetector) -> Self:
+        """The inverse of `fitted_detector`, for a state that was assembled without `fit`."""
+        detector = cls(fitted.model, list(fitted.probes.values()), **fitted.settings)
+        detector._state, detector._signature = fitted.state, fitted.signature
+        return detector
 
     def report(
         self, examples: Any = None, path: str | Path | None = None, *, labels: Labels | None = None
@@ -438,7 +465,7 @@ class Detector:
             labels: Display names of latents.
         """
         if isinstance(examples, str | Path) and str(examples).endswith(".html"):
-            raise HalluscopeError(f"The first argument is the examples. Pass path={str(examples)!r}.")
+            raise InputError(f"The first argument is the examples. Pass path={str(examples)!r}.")
         examples = self.validation if examples is None else examples
         evaluation = examples if isinstance(examples, Evaluation | None) else self.evaluate(examples)
         return write_report(self.fitted_detector, evaluation, path or "report.html", labels)
@@ -513,8 +540,14 @@ class Detector:
         probes = [probe for probe in probes if probe.name not in (WindowProbe.name, EntityProbe.name)]
         return [*probes, WindowProbe()] if has_enough_spans(examples) else probes
 
-    def _fit_state(self, examples: Examples) -> DetectorState:
-        return training.fit_state(self.model, self._create_probes(examples), examples, self.seed).state
+    def _fit_probes(self, examples: Examples) -> training.FitResult:
+        return training.fit_state(self.model, self._create_probes(examples), examples, self.seed)
+
+    def _set_fixed_threshold(self, risk_logit: float | None) -> None:
+        fitted = self.fitted_detector
+        self._state = copy.replace(
+            fitted.state, risk_model=fitted.risk_model.with_fixed_threshold(risk_logit)
+        )
 
     def _warn_if_cannot_flag(self) -> Self:
         if notice := self.notice:
@@ -522,12 +555,17 @@ class Detector:
         return self
 
     def _create_monitor(
-        self, question: Prompt, context: str | None, max_new_tokens: int, sampler: Sampler, suppress: Any
+        self,
+        question: Prompt,
+        context: str | None,
+        max_new_tokens: int,
+        sampler: Sampler,
+        suppress: Any,
+        is_stopping: bool = False,
     ) -> Monitor:
         detector, example = self.fitted_detector, build_example(question, context=context, answered=False)
-        detector.check_context(example)
         is_empty = suppress is None or (isinstance(suppress, Sized) and len(suppress) == 0)
         hooks = (
             [] if is_empty else require_probe(detector.red_flag_probe, "sae").build_ablation_hooks(suppress)
         )
-        return Monitor(detector, example, max_new_tokens, sampler, hooks)
+        return Monitor(detector, example, max_new_tokens, sampler, hooks, is_stopping)

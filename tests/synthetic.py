@@ -1,5 +1,7 @@
 """Examples that even a random model can tell apart: a wrong answer usually has a word of its own."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from halluscope import Example, Examples
@@ -42,4 +44,15 @@ def examples(questions=40, answers=4, *, seed=0, spans=False, noise=0.1, shuffle
                     extra={"parity": "odd" if number % 2 else "even"},
                 )
             )
+    return Examples(rows)
+
+
+def minimal_pairs(questions=40, *, seed=0):
+    """Two answers to each question, which differ in one annotated word."""
+    rows = []
+    for wrong in examples(questions, 2, seed=seed, spans=True)[1::2]:
+        rows += [
+            replace(wrong, answer=wrong.answer.replace(TELL, "city"), hallucinated=False, spans=()),
+            wrong,
+        ]
     return Examples(rows)

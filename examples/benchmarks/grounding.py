@@ -19,7 +19,7 @@ from sklearn.metrics import roc_auc_score
 import halluscope as hs
 from halluscope.data.matching import extract_content_words
 from halluscope.data.sentences import find_sentences
-from halluscope.detector.evidence import find_evidence
+from halluscope.detector.sentences import find_evidence
 from halluscope.evaluation.baselines import count_new_words
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,7 +133,9 @@ def measure_evidence(data: str, model: str = MODEL, passages: int = 40):
         index = int(np.argmax([hs.data.matches(sentence, expected) for sentence in sentences]))
         words = set(extract_content_words(sentences[index]))
         picks = {
-            "attention": find_evidence(hooked_model, example, candidates)[index],
+            "attention": find_evidence(hooked_model, example, find_sentences(example.answer), candidates)[
+                index
+            ],
             "word overlap": np.argmax([len(words & set(extract_content_words(text))) for text in sources]),
         }
         rows.append({name: any(text in sources[i] for text in expected) for name, i in picks.items()})

@@ -41,8 +41,8 @@ def measure_actions(data: str, model: str = MODEL, held_out: int = 150, samples:
         rows.append(
             row
             | {
-                "stopped": detector.fitted_detector.stop_threshold
-                < max(s.evidence for s in steps[min(3, len(steps)) - 1 :])
+                "stopped": detector.fitted_detector.risk_model.get_stop_threshold("all")
+                < max(s.raw_logit for s in steps[min(3, len(steps)) - 1 :])
             }
         )
         greedy.append(replace(results["greedy"].example, hallucinated=not row["greedy"]))

@@ -17,8 +17,8 @@ from accelerate.utils import gather_object
 from halluscope.api import Detector
 from halluscope.data import Example, Examples, InputRow, RowWriter
 from halluscope.data.io.schema import SCORE_FILE_COLUMNS
-from halluscope.detector.columns import ERROR_COLUMN, get_score_columns
 from halluscope.detector.result import Result
+from halluscope.detector.risk_model import ERROR_COLUMN, get_score_columns
 from halluscope.detector.scoring import compute_results
 from halluscope.errors import HalluscopeError
 from halluscope.probes.registry import PROBE_REGISTRY

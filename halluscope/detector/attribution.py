@@ -1,7 +1,9 @@
-"""Decomposes a risk logit into additive parts, and aggregates them."""
+"""Decomposes a risk logit into additive parts: by feature and token, or by the latents of any dictionary."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,16 +12,24 @@ from einops import reduce
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from halluscope import plots
+from halluscope.data import Example, Examples
 from halluscope.detector.calibration import Calibration
-from halluscope.detector.columns import BASE_PART
 from halluscope.detector.ensemble import FeatureKey, PerToken, ProbeEnsemble, Reduced, select_probe_values
-from halluscope.errors import HalluscopeError
-from halluscope.model import Feature, HookedModel, Max
+from halluscope.detector.risk_model import BASE_PART
+from halluscope.errors import InputError
+from halluscope.model import Feature, HookedModel, Max, Tokens
+from halluscope.model.gradients import compute_differentiable_signals, freeze_parameters
 from halluscope.model.hooks import ATTENTION_KINDS
 from halluscope.plots.text import Labels, format_latent_names, format_token
 from halluscope.probes.pooling import SoftWindow, Sum
+from halluscope.progress import track_progress
+from halluscope.sae.dictionary import Dictionary
+from halluscope.sae.encoding import compute_latent_contributions, load_for_examples
+from halluscope.sae.validation import require_integer
 
 _DTYPES = {"position": "Int64", "layer": "Int64", "head": "Int64", "dictionary": "str", "latent": "Int64"}
+_ERROR_PART, _REMAINDER_PART = "reconstruction error", "remainder"
 _NO_INDICES = np.full((1, len(_DTYPES)), None)
 _GROUP_COLUMNS = {
     "probe": ["probe"],
@@ -49,6 +59,7 @@ class _Block(NamedTuple):
     contributions: Float[np.ndarray, " part"]
 
 
+@torch.inference_mode(False)
 def attribute_logit(
     ensemble: ProbeEnsemble, values: PerToken, feature_means: Reduced, calibration: Calibration
 ) -> pd.DataFrame:
@@ -87,7 +98,7 @@ def aggregate_contributions(
 ) -> pd.DataFrame:
     """The base, the `k` largest groups by absolute contribution, and the sum of the others."""
     if by not in _GROUP_COLUMNS:
-        raise HalluscopeError(f"Cannot split the logit by {by!r}. Choose from {', '.join(_GROUP_COLUMNS)}.")
+        raise InputError(f"Cannot split the logit by {by!r}. Choose from {', '.join(_GROUP_COLUMNS)}.")
     base, parts, columns = attribution[:1], attribution[1:], _GROUP_COLUMNS[by]
     sums = parts.groupby(columns, sort=False).contribution.sum()
     largest = sums.iloc[np.argsort(-sums.abs().to_numpy(), kind="stable")[:k]].reset_index()
@@ -155,3 +166,120 @@ def _get_feature_labels(feature: Feature, model: HookedModel) -> Sequence[dict]:
     return [
         {"layer": layer, "head": head} for layer in signal.get_layers(model.architecture) for head in heads
     ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LatentExplanation(plots.TableResult):
+    """Rows whose `contribution` sums to the risk logit.
+
+    They are the base, the reconstruction error, the remainder, and each active latent by descending
+    magnitude, with the `position` and `token` of its largest contribution.
+    """
+
+    threshold: float
+
+    def plot(self, k: int = 12, *, labels: plots.Labels | None = None) -> plots.Figure:
+        """Plot a waterfall of the `k` largest latents and the other rows. `labels` maps latents to names."""
+        require_integer("k", k, minimum=0)
+        others, latents = self.table[self.table.latent.isna()], self.table.dropna(subset="latent")
+        parts = [others[:1], latents[:k].assign(part=_format_parts(latents[:k], labels))]
+        if len(latents) > k:
+            total = latents.contribution[k:].sum()
+            parts.append(
+                pd.DataFrame({"part": [f"{len(latents) - k:,} other latents"], "contribution": total})
+            )
+        return plots.waterfall(pd.concat([*parts, others[1:]]), self.threshold, "The risk logit by latent")
+
+
+@torch.inference_mode(False)
+def explain_latents(
+    ensemble: ProbeEnsemble,
+    calibration: Calibration,
+    example: Example,
+    pieces: Sequence[str],
+    logit: float,
+    threshold: float,
+    sae: Any,
+    steps: int,
+) -> LatentExplanation:
+    """Implements `Result.explain_latents`.
+
+    The path of integration scales the answer tokens' latents and reconstruction error together, from zero to
+    their values. The remainder is the logit at that path's start, minus the base, plus the
+    integration error.
+    """
+    require_integer("steps", steps, minimum=1)
+    model = ensemble.model
+    dictionaries = load_for_examples(sae, model, Examples([example]))
+    if len(dictionaries) > 1:
+        raise InputError(f"sae must be a single dictionary, got {len(dictionaries)}.")
+    (dictionary,), (text,) = dictionaries, model.encode_many([example])
+    activations = model.read([text], [dictionary.feature], keep=False)[dictionary.feature][:, 0]
+    deviation = dictionary.compute_deviation(activations)
+    midpoints = track_progress((np.arange(steps) + 0.5) / steps, name="Integrating gradients")
+    gradients = [
+        _compute_logit_gradient(ensemble, calibration, text, dictionary, (x - 1) * deviation)
+        for x in midpoints
+    ]
+    mean_gradient = torch.stack(gradients).mean(0)
+
+    by_token = compute_latent_contributions(dictionary, activations, mean_gradient).tocsc()
+    columns = np.flatnonzero(np.diff(by_token.indptr))
+    by_token = by_token[:, columns].toarray().astype(float)
+    positions = np.abs(by_token).argmax(0)
+    latents = pd.DataFrame(
+        {
+            "dictionary": dictionary.name,
+            "latent": dictionary.latent_indices[columns],
+            "position": positions,
+            "token": [pieces[position] for position in positions],
+            "contribution": by_token.sum(0),
+        }
+    ).sort_values("contribution", key=np.abs, ascending=False, kind="stable")
+    latents.insert(0, "part", _format_parts(latents, None))
+
+    base, latent_total = calibration.intercept, float(latents.contribution.sum())
+    error = float((mean_gradient.double() * deviation).sum()) - latent_total
+    remainder = logit - base - latent_total - error
+    others = pd.DataFrame(
+        {"part": [BASE_PART, _ERROR_PART, _REMAINDER_PART], "contribution": [base, error, remainder]}
+    )
+    table = pd.concat([others, latents], ignore_index=True)[latents.columns]
+    summary = (
+        f"The logit {logit:+z.2f} is the base ({base:+z.2f}), {len(latents):,} latents of {dictionary.name} "
+        f"({latent_total:+z.2f}), their reconstruction error ({error:+z.2f}) and a "
+        f"remainder ({remainder:+z.2f})."
+    )
+    return LatentExplanation(table.astype({"latent": "Int64", "position": "Int64"}), summary, threshold)
+
+
+def _compute_logit_gradient(
+    ensemble: ProbeEnsemble,
+    calibration: Calibration,
+    text: Tokens,
+    dictionary: Dictionary,
+    shift: Float[Tensor, "token width"],
+) -> Float[Tensor, "token width"]:
+    """The logit's gradient to the answer's activations at the dictionary's site, with `shift` added."""
+    shift = shift.clone().requires_grad_()
+    hook = dictionary.hook_name, partial(_shift_answer, shift, text.answer_start)
+    with freeze_parameters(ensemble.model):
+        signals = compute_differentiable_signals(ensemble.model, text, ensemble.signals, [hook])
+        scores = ensemble.compute_scores(ensemble.reduce_answer(ensemble.compute_token_values(signals)))[0]
+        logit = scores @ torch.from_numpy(calibration.slope * calibration.weights)
+        if not logit.requires_grad:  # every probe reads upstream of the site
+            return torch.zeros_like(shift)
+        return torch.autograd.grad(logit, shift)[0]
+
+
+def _shift_answer(
+    shift: Float[Tensor, "token width"], answer_start: int, activations: Float[Tensor, "1 pos *unit"]
+) -> Float[Tensor, "1 pos *unit"]:
+    padded = torch.nn.functional.pad(shift, (0, 0, answer_start, 0))
+    return activations + padded.to(activations).reshape(activations.shape)
+
+
+def _format_parts(latents: pd.DataFrame, labels: plots.Labels | None) -> list[str]:
+    return format_latent_names(
+        [row | {"top_tokens": [row["token"]]} for row in latents.to_dict("records")], labels
+    )

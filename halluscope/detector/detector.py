@@ -1,28 +1,26 @@
-"""A fitted detector with fixed settings: maps features to risks, flags and token risks."""
+"""The immutable result of a fit, and its pairing with a language model and the user's settings."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
 
-from halluscope.data import Example, is_refusal
-from halluscope.detector.calibration import Calibration, ScoreMatrix
-from halluscope.detector.columns import ScoreBatch
+from halluscope.data import Example, Examples, check_example, load_examples
+from halluscope.detector.calibration import describe_sample_shortfall
 from halluscope.detector.ensemble import OOD_KEY, PerToken, ProbeEnsemble, Reduced, select_probe_values
-from halluscope.detector.ood import compute_script_novelty
+from halluscope.detector.inputs import get_passage, reduce_to_claims, select_claims
 from halluscope.detector.prompt_risk import PromptScorer
-from halluscope.detector.state import DetectorState
-from halluscope.detector.thresholds import describe_sample_shortfall, get_min_sample_count
-from halluscope.detector.variants import find_context_rows
-from halluscope.errors import HalluscopeError
+from halluscope.detector.risk_model import RiskModel, ScoreBatch
+from halluscope.errors import InputError, ModelMismatchError
+from halluscope.evaluation.baselines import Baselines
+from halluscope.evaluation.evaluation import Evaluation
 from halluscope.model import HookedModel, Tokens
+from halluscope.model.record import compute_model_fingerprint, find_model_differences
 from halluscope.probes import Probe
 from halluscope.probes.protocols import (
     FIRED_COLUMNS,
@@ -33,7 +31,115 @@ from halluscope.probes.protocols import (
     find_probe,
     require_probe,
 )
+from halluscope.probes.registry import export_probe, restore_probe
 from halluscope.red_flags import Direction, Ranking
+from halluscope.serialization.migrations import compute_exact_text_keys
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Hashes that identify the examples that a detector has used.
+
+    Attributes:
+        question_count: The number of training questions.
+        split_rule: The sentence that describes which examples count as held out.
+        training_keys: `Examples.link_keys` of the training set.
+        calibration_keys: `Examples.link_keys` of the calibration examples.
+        exact_text_keys: Hashes of training questions that match only the identical text.
+        training_set: A phrase that names the training set. It is empty for in-memory data.
+        validation_verdict: The verdict on that set's held-out domains.
+    """
+
+    question_count: int
+    split_rule: str
+    training_keys: Sequence[str]
+    calibration_keys: Sequence[str] = ()
+    exact_text_keys: Sequence[str] = ()
+    training_set: str = ""
+    validation_verdict: str = ""
+
+    def describe(self) -> str:
+        """A phrase that names the training set and gives its size."""
+        size = f"{self.question_count:,} questions"
+        return f"{self.training_set} ({size})" if self.training_set else size
+
+    def select_held_out(self, examples: Examples) -> Examples:
+        """The examples that are linked to no training or calibration example."""
+        used_keys = {*self.training_keys, *self.calibration_keys, *self.exact_text_keys}
+
+        def is_held_out(example: Example) -> bool:
+            exact_text_keys = compute_exact_text_keys(example) if self.exact_text_keys else ()
+            return used_keys.isdisjoint({*example.link_keys, *exact_text_keys})
+
+        return examples[list(map(is_held_out, examples))]
+
+
+@dataclass(frozen=True)
+class DetectorState:
+    """Everything that `fit` learns.
+
+    Attributes:
+        feature_means: Each feature's mean over the training answers: the reference point of attribution.
+        position_threshold: The threshold of the position baseline, if the training set had spans.
+        requires_context: Whether every training example had a passage.
+        prompt_scorer: The risk before an answer, if the training set had the model's own answers.
+        validation: The out-of-fold evaluation of a fit on the general set. It is not saved.
+    """
+
+    probes: Mapping[str, Probe]
+    risk_model: RiskModel
+    baselines: Baselines
+    provenance: Provenance
+    feature_means: Reduced
+    position_threshold: float | None = None
+    requires_context: bool = False
+    prompt_scorer: PromptScorer | None = None
+    validation: Evaluation | None = field(default=None, repr=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "probes": [export_probe(probe) for probe in self.probes.values()],
+            "risk_model": self.risk_model.state_dict(),
+            "baselines": vars(self.baselines),
+            "provenance": vars(self.provenance),
+            "feature_means": self.feature_means,
+            "position_threshold": self.position_threshold,
+            "requires_context": self.requires_context,
+            "prompt_scorer": self.prompt_scorer and self.prompt_scorer.state_dict(),
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any], custom_classes: Sequence[type[Probe]] = ()) -> Self:
+        probes = {entry["name"]: restore_probe(entry, custom_classes) for entry in state["probes"]}
+        return cls(
+            probes=probes,
+            risk_model=RiskModel.from_state_dict(state["risk_model"], list(probes)),
+            baselines=Baselines(**state["baselines"]),
+            provenance=Provenance(**state["provenance"]),
+            feature_means=state["feature_means"],
+            position_threshold=state["position_threshold"],
+            requires_context=state["requires_context"],
+            prompt_scorer=state["prompt_scorer"] and PromptScorer.from_state_dict(state["prompt_scorer"]),
+        )
+
+
+class ModelSignature:
+    """The weights of `model` at the time of a fit or a load. `fingerprint` is computed if it is None."""
+
+    def __init__(self, model: HookedModel, fingerprint: dict[str, Any] | None = None) -> None:
+        self.fingerprint = fingerprint or compute_model_fingerprint(model)
+        self._matching_digests = {model.get_weights_digest()}
+
+    def check_model(self, model: HookedModel) -> None:
+        """Raise if `model` has changed in anything but its dtype and device."""
+        if (digest := model.get_weights_digest()) in self._matching_digests:
+            return
+        if differences := find_model_differences(model, self.fingerprint):
+            raise ModelMismatchError(
+                f"The model {model.name} has changed since the detector was fitted or loaded: "
+                f"{'; '.join(differences)}. Restore the model, or fit again."
+            )
+        self._matching_digests.add(digest)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,11 +148,11 @@ class FittedDetector:
 
     model: HookedModel
     state: DetectorState
-    false_alarm_rate: float
-    base_rate: float | None
-    span_threshold: float | None
-    seed: int
-    is_context_variant: bool = False
+    signature: ModelSignature
+    false_alarm_rate: float = 0.1
+    base_rate: float | None = None
+    span_threshold: float | None = None
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_rates(false_alarm_rate=self.false_alarm_rate, base_rate=self.base_rate)
@@ -62,6 +168,16 @@ class FittedDetector:
         return self.state.probes
 
     @cached_property
+    def risk_model(self) -> RiskModel:
+        return copy.replace(
+            self.state.risk_model, false_alarm_rate=self.false_alarm_rate, base_rate=self.base_rate
+        )
+
+    @cached_property
+    def ensemble(self) -> ProbeEnsemble:
+        return ProbeEnsemble(self.model, self.probes, self.risk_model.ood_detector.layer)
+
+    @cached_property
     def red_flag_probe(self) -> RedFlagSource | None:
         return find_probe(self.probes, RedFlagSource)
 
@@ -69,173 +185,68 @@ class FittedDetector:
     def lookback_probe(self) -> LookbackSource | None:
         return find_probe(self.probes, LookbackSource)
 
-    @cached_property
-    def token_risk_probe(self) -> TokenRiskSource | None:
-        probe = find_probe(self.probes, TokenRiskSource)
-        requires_context = isinstance(probe, ContextSpecific) and probe.requires_context
-        return None if requires_context and not self.is_context_variant else probe
-
-    @cached_property
-    def ensemble(self) -> ProbeEnsemble:
-        return ProbeEnsemble(self.model, self.probes, self.state.ood_detector.layer)
-
-    @cached_property
-    def calibration(self) -> Calibration:
-        return self.state.calibration.with_base_rate(self.base_rate)
-
-    @cached_property
-    def context_variant(self) -> FittedDetector:
-        """The detector that scores answers with a passage."""
-        state = self.state
-        if state.context_calibration is None or state.context_stop_calibration is None:
-            return copy.replace(self, is_context_variant=True)
-        calibration = state.context_calibration.with_base_rate(self.base_rate)
-        is_fixed = state.fixed_threshold is not None
-        variant_state = copy.replace(
-            state,
-            calibration=state.context_calibration,
-            stop_calibration=state.context_stop_calibration,
-            fixed_threshold=calibration.convert_risk_to_evidence(self.threshold) if is_fixed else None,
-            context_calibration=None,
-        )
-        return copy.replace(self, state=variant_state, is_context_variant=True)
-
-    def select_variant(self, example: Example) -> FittedDetector:
-        return (
-            self.context_variant if find_context_rows([example], self.state.min_context_length)[0] else self
-        )
-
-    @property
-    def weights(self) -> pd.Series:
-        return pd.Series(self.calibration.slope * self.calibration.weights, list(self.probes), name="weight")
-
-    @cached_property
-    def evidence_threshold(self) -> float:
-        """The evidence above which an answer is flagged."""
-        if self.state.fixed_threshold is not None:
-            return self.state.fixed_threshold
-        return self.calibration.compute_threshold(self.calibration.truthful_evidence, self.false_alarm_rate)
-
-    @property
-    def threshold(self) -> float:
-        """`evidence_threshold` as a risk."""
-        return float(self.calibration.compute_risk(self.evidence_threshold))
-
     @property
     def notice(self) -> str | None:
         """The reason why no answer can be flagged, or None."""
-        if self.state.fixed_threshold is not None:
+        if (rate := self.risk_model.requested_rate) is None:
             return None
-        shortfall = describe_sample_shortfall(self.state.truthful_count, self.false_alarm_rate)
+        shortfall = describe_sample_shortfall(self.risk_model.truthful_count, rate)
         return shortfall and (
             f"{shortfall} The detector ranks answers by risk but flags none. "
             "Fit or calibrate on more answers, or increase false_alarm_rate."
         )
 
-    @cached_property
-    def peak_evidence(self) -> Float[np.ndarray, " answer"]:
-        """The maximum running evidence of held-out truthful answers. The first access runs the model."""
-        return self.state.get_peak_evidence(get_min_sample_count(self.false_alarm_rate))
-
-    @cached_property
-    def stop_threshold(self) -> float:
-        """The evidence above which generation stops."""
-        if shortfall := describe_sample_shortfall(len(self.peak_evidence), self.false_alarm_rate):
-            raise HalluscopeError(
-                f"on_risk='stop' with {shortfall} Calibrate on more answers, or increase false_alarm_rate."
-            )
-        calibration, rate = self.calibration, self.false_alarm_rate
-        threshold = calibration.compute_threshold(self.peak_evidence, rate)
-        if rate == calibration.interpolated_rate:  # A format 1 checkpoint keeps its saved threshold.
-            return threshold
-        # The peaks may come from easier answers than the flag's sample. Stop none that it would not flag.
-        return max(threshold, calibration.compute_threshold(calibration.truthful_evidence, rate))
-
-    @property
-    def requested_rate(self) -> float | None:
-        """The false-alarm rate that determines the threshold, or None after `set_threshold`."""
-        return self.false_alarm_rate if self.state.fixed_threshold is None else None
-
     @property
     def prompt_scorer(self) -> PromptScorer:
         if self.state.prompt_scorer is None:
-            raise HalluscopeError(
+            raise InputError(
                 "This detector has no prompt probe, which requires the model's own correct and incorrect "
                 "answers. Fit it without data, or on the output of label_generations."
             )
         return self.state.prompt_scorer
 
-    @property
-    def prompt_threshold(self) -> float:
-        """The prompt risk above which generation abstains."""
-        sample_count = len(self.prompt_scorer.calibration.truthful_evidence)
-        if shortfall := describe_sample_shortfall(sample_count, self.false_alarm_rate):
-            raise HalluscopeError(
-                f"on_risk='abstain' with {shortfall} Fit on more generated answers, or increase the rate."
-            )
-        return self.prompt_scorer.compute_threshold(self.false_alarm_rate)
-
     def score_prompt(self, prompt: Example) -> float:
-        self.check_context(prompt)
+        self.check_inputs([prompt], answered=False)
         return self.prompt_scorer.compute_risk(self.model, self.model.encode_prompts([prompt])).item()
 
-    def check_context(self, example: Example) -> None:
-        """Raise if the detector requires a passage and `example` has none."""
-        if self.state.requires_context and not example.has_context:
-            raise HalluscopeError(
-                f"{example.where or 'The input'} has no passage, but the detector was fitted only on "
-                "examples with one. Pass `context`, or map the passage column: "
-                "load_examples(source, columns={'context': 'NAME'}), or --column context=NAME. "
-                "To score without a passage, set detector.requires_context = False."
-            )
+    def check_model(self) -> None:
+        self.signature.check_model(self.model)
 
-    def encode_examples(self, examples: Sequence[Example]) -> list[Tokens]:
-        texts = self.model.encode_many(examples, allow_long_context=True)
+    def check_inputs(self, examples: Sequence[Example], *, answered: bool = True) -> None:
+        """Raise if the model has changed, or if an example is invalid or lacks a required passage."""
+        self.check_model()
         for example in examples:
-            self.check_context(example)
-        return texts
+            check_example(example, answered=answered)
+            if self.state.requires_context and not get_passage(example):
+                raise InputError(
+                    f"{example.where or 'The input'} has no passage, but the detector was fitted only on "
+                    "examples with one. Pass `context`, or map the passage column: "
+                    "load_examples(source, columns={'context': 'NAME'}), or --column context=NAME. "
+                    "To score without a passage, set detector.requires_context = False."
+                )
+
+    def encode_claims(self, examples: Sequence[Example]) -> list[Tokens]:
+        """Check the examples, and encode the `ScoredText` of each."""
+        self.check_inputs(examples)
+        return self.model.encode_many(list(map(reduce_to_claims, examples)), allow_long_context=True)
 
     @torch.no_grad()
-    def score_features(self, values: Reduced, examples: Sequence[Example] = ()) -> ScoreBatch:
-        """`examples` are the rows' texts. Without them, no row is a refusal or in an unknown script."""
-        scores = self.ensemble.compute_scores(values).numpy()
-        return self.build_batch(
-            scores, self.state.ood_detector.compute_novelty(values[OOD_KEY][:, 0]), examples
-        )
-
-    def build_batch(
-        self, scores: ScoreMatrix, novelty: Float[np.ndarray, " example"], examples: Sequence[Example]
+    def predict(
+        self, values: Reduced, examples: Sequence[Example], *, is_stopping: bool = False
     ) -> ScoreBatch:
-        scripts, variants = self.state.scripts, (self.context_variant, self)
-        has_context = (
-            find_context_rows(examples, self.state.min_context_length)
-            if examples
-            else np.zeros(len(scores), bool)
-        )
-        if examples and scripts is not None:
-            novelty = np.maximum(novelty, [compute_script_novelty(example, scripts) for example in examples])
-        evidence = np.where(
-            has_context, *(v.calibration.compute_evidence(scores, novelty <= 1) for v in variants)
-        )
-        return ScoreBatch(
-            probe_scores=dict(zip(self.probes, scores.T, strict=True)),
-            evidence=evidence,
-            evidence_threshold=np.where(has_context, *(v.evidence_threshold for v in variants)),
-            risk=np.where(has_context, *(v.calibration.compute_risk(evidence) for v in variants)),
-            novelty=novelty,
-            is_refusal=np.array([is_refusal(e.answer) for e in examples] or [False] * len(scores)),
-        )
+        """`RiskModel.predict`, from the features of the examples' `ScoredText`."""
+        scores = self.ensemble.compute_scores(values).numpy()
+        return self.risk_model.predict(scores, values[OOD_KEY][:, 0], examples, is_stopping=is_stopping)
 
-    def compute_token_risks(self, values: PerToken, *, smooth: bool = True) -> Float[np.ndarray, " token"]:
-        """The trained token risks. Requires `token_risk_probe`."""
-        probe = require_probe(self.token_risk_probe, "window")
-        return probe.compute_token_risks(select_probe_values(values, probe.name), smooth=smooth)
-
-    def get_span_threshold(self) -> float | None:
-        """The `span_threshold` setting, else the trained one, else None."""
-        if self.span_threshold is None and self.token_risk_probe:
-            return self.token_risk_probe.span_threshold
-        return self.span_threshold
+    def select_token_risk_probe(self, example: Example) -> TokenRiskSource | None:
+        """A probe that requires a passage applies if `example` has one, and its group weights the probe."""
+        group = self.risk_model.groups[self.risk_model.assign_group(example)[0]]
+        for probe, weight in zip(self.probes.values(), group.calibration.weights, strict=True):
+            if isinstance(probe, TokenRiskSource):
+                requires_context = isinstance(probe, ContextSpecific) and probe.requires_context
+                if not requires_context or (weight and get_passage(example)):
+                    return probe
+        return None
 
     def get_red_flags(
         self, k: int, direction: Direction = "hallucinated", by: str = "effect"
@@ -243,7 +254,9 @@ class FittedDetector:
         return require_probe(self.red_flag_probe, "sae").get_red_flags(k, direction, by)
 
     def get_ranking(self, examples: Any = None) -> Ranking:
-        return require_probe(self.red_flag_probe, "sae").get_ranking(self.model, examples, self.seed)
+        self.check_model()
+        claims = None if examples is None else select_claims(load_examples(examples))
+        return require_probe(self.red_flag_probe, "sae").get_ranking(self.model, claims, self.seed)
 
     def find_fired_red_flags(self, values: PerToken, pieces: Sequence[str]) -> pd.DataFrame:
         """The active red flags, each with the text of its peak token. `pieces` are the tokens' texts."""
@@ -258,4 +271,4 @@ class FittedDetector:
 def check_rates(**rates: float | None) -> None:
     for name, rate in rates.items():
         if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < 1):
-            raise HalluscopeError(f"{name} must be a fraction in (0, 1), such as 0.1, got {rate!r}.")
+            raise InputError(f"{name} must be a fraction in (0, 1), such as 0.1, got {rate!r}.")

@@ -1,6 +1,7 @@
 """Evaluates a set of probes together. Scoring, monitoring and attribution all use it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from halluscope.detector.ood import create_ood_feature
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, Features, HookedModel, Reducer, Signal, Tokens, plan_batches
 from halluscope.probes import Probe
 
@@ -33,7 +34,7 @@ class ProbeEnsemble:
         self.reducers: dict[FeatureKey, Reducer] = {}
         for key, feature in self.features.items():
             if feature.reducer is None:
-                raise HalluscopeError(f"The feature {key[1]!r} of the probe {key[0]!r} needs a reducer.")
+                raise InputError(f"The feature {key[1]!r} of the probe {key[0]!r} needs a reducer.")
             self.reducers[key] = feature.reducer
         self.signals = list(dict.fromkeys(*feature.signals for feature in self.features.values()))
 
@@ -71,6 +72,12 @@ class ProbeEnsemble:
         """Reduce all tokens of one answer to a batch of size 1."""
         return self.reduce_states([self.update_states({}, values)])
 
+    def reduce_prefixes(self, values: PerToken, min_length: int) -> Reduced:
+        """Reduce each prefix of one answer that has at least `min_length` tokens, or else all of it."""
+        tokens = [select_token(values, index) for index in range(len(values[OOD_KEY]))]
+        prefixes = list(accumulate(tokens, self.update_states, initial={}))
+        return self.reduce_states(prefixes[min(min_length, len(tokens)) :])
+
     def select_features(self, features: Features) -> Reduced:
         return {key: features[feature] for key, feature in self.features.items()}
 
@@ -79,17 +86,15 @@ class ProbeEnsemble:
         for name, probe in self.probes.items():
             column = probe.score(select_probe_values(values, name))
             if not isinstance(column, Tensor) or column.shape != (len(values[OOD_KEY]),):
-                raise HalluscopeError(f"The probe {name!r} must return a tensor with one score per example.")
+                raise InputError(f"The probe {name!r} must return a tensor with one score per example.")
             if not column.isfinite().all():
-                raise HalluscopeError(
-                    f"The probe {name!r} gave a score that is not finite. Try dtype='float32'."
-                )
+                raise InputError(f"The probe {name!r} gave a score that is not finite. Try dtype='float32'.")
             columns.append(column.double())
         return torch.stack(columns, dim=1)
 
 
 def select_probe_values[T](values: Mapping[FeatureKey, T], probe_name: str) -> dict[str, T]:
-    return {feature_name: value for (owner, feature_name), value in values.items() if owner == probe_name}
+    return {feature_name: value for (name, feature_name), value in values.items() if name == probe_name}
 
 
 def select_token(values: PerToken, index: int) -> PerToken:

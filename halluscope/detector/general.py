@@ -8,10 +8,9 @@ import numpy as np
 from halluscope.data import Examples, Question, has_negation, is_refusal
 from halluscope.data.builtin import general
 from halluscope.detector import training
-from halluscope.detector.detector import FittedDetector
+from halluscope.detector.detector import DetectorState, FittedDetector, ModelSignature
 from halluscope.detector.labeling import generate_examples, label_by_reference
 from halluscope.detector.scoring import MEAN_LIKELIHOOD, compute_summed_surprisal
-from halluscope.detector.state import DetectorState
 from halluscope.detector.validation import evaluate_out_of_fold
 from halluscope.model import Feature, HookedModel
 from halluscope.model.sampling import Sampler
@@ -21,15 +20,21 @@ _MAX_NEW_TOKENS = 24
 
 
 def fit_general_state(
-    model: HookedModel, probes: Sequence[Probe], additional: Examples, false_alarm_rate: float, seed: int
+    model: HookedModel,
+    signature: ModelSignature,
+    probes: Sequence[Probe],
+    additional: Examples,
+    false_alarm_rate: float,
+    seed: int,
 ) -> DetectorState:
     """Fit `probes` on the general set and `additional`, and validate them on held-out domains."""
     examples, omitted = build_general_set(model, training.get_training_features(model, probes))
-    state, data, scores = training.fit_state(model, probes, examples + additional, seed)
-    settings = false_alarm_rate, None, None, seed
+    state, data, scores, fold_ensembles = training.fit_state(model, probes, examples + additional, seed)
+    detector = FittedDetector(model, state, signature, false_alarm_rate)
     # Without the truthful answers that the model finds improbable, the threshold would be too low.
-    state = training.add_truthful_answers(FittedDetector(model, state, *settings), omitted)
-    validation = evaluate_out_of_fold(FittedDetector(model, state, *settings), data, scores)
+    detector = copy.replace(detector, state=training.add_truthful_answers(detector, omitted))
+    state = training.add_stop_samples(detector, data.examples, data.folds, fold_ensembles)
+    validation = evaluate_out_of_fold(detector, data, scores)
     name = "the built-in general set" + f" and {len(additional):,} other answers" * bool(additional)
     provenance = copy.replace(state.provenance, training_set=name, validation_verdict=validation.verdict)
     return copy.replace(state, provenance=provenance, validation=validation)

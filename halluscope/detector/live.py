@@ -6,8 +6,7 @@ from importlib.util import find_spec
 lazy from IPython.display import DisplayHandle
 
 from halluscope import plots
-from halluscope.data import Example
-from halluscope.detector.monitor import Step, build_result
+from halluscope.detector.monitor import Step
 from halluscope.detector.result import Result
 from halluscope.errors import HalluscopeError
 
@@ -25,17 +24,15 @@ class Live:
     def __init__(self, question: str = "", refresh_seconds: float = 0.0) -> None:
         require_notebook("IPython")
         self.question, self.refresh_seconds = question, refresh_seconds
-        self._steps: list[Step] = []
         self._handle = DisplayHandle()
         self._last_frame_time: float | None = None
 
     def __call__(self, step: Step) -> None:
-        self._steps[step.position :] = [step]
         if self._last_frame_time and time.monotonic() - self._last_frame_time < self.refresh_seconds:
             return
-        result = build_result(Example(self.question, ""), self._steps)
+        result = step.build_result()
         status = f"Running risk {result.risk:.2f}{'' if result.familiar else ', out of distribution'}"
-        html = plots.render_answer(status, self.question, result.tokens[["token", "risk"]])
+        html = plots.render_answer(status, self.question, result.build_display_tokens())
         self._publish(f"{status}: {result.answer}", html)
 
     def finish(self, result: Result) -> None:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from halluscope.data import Example
-from halluscope.detector.thresholds import compute_fpr_threshold
+from halluscope.detector.calibration import compute_fpr_threshold
 from halluscope.model import Feature, HookedModel, Last, Signal
 
 OOD_RATE = 0.02  # The fraction of in-distribution answers that may exceed the threshold.
@@ -71,21 +72,23 @@ class OODDetector:
 
 def find_scripts(examples: Sequence[Example]) -> list[str]:
     """The writing systems, such as "LATIN", of the questions and answers."""
-    counts = Counter(*set(_get_letter_scripts(e.question + e.answer)) for e in examples)
+    counts = Counter(*set(_count_letter_scripts(e.question + e.answer)) for e in examples)
     return sorted(name for name, count in counts.items() if count >= _MIN_SCRIPT_FREQUENCY * len(examples))
 
 
-def compute_script_novelty(example: Example, scripts: Sequence[str]) -> float:
-    """Above 1 if most letters of the question and answer are not in `scripts`.
+def compute_script_novelty(text: str, scripts: Sequence[str]) -> float:
+    """Above 1 if most letters of `text` are not in `scripts`.
 
     The activations do not show this reliably: the last token of a foreign sentence is still a period.
     """
-    letters = _get_letter_scripts(example.question + example.answer)
-    return sum(script not in scripts for script in letters) / max(1, len(letters)) / _MAX_UNKNOWN_LETTERS
+    counts = _count_letter_scripts(text)
+    unknown_count = sum(count for script, count in counts.items() if script not in scripts)
+    return unknown_count / max(1, counts.total()) / _MAX_UNKNOWN_LETTERS
 
 
-def _get_letter_scripts(text: str) -> list[str]:
-    return [unicodedata.name(character, "").partition(" ")[0] for character in text if character.isalpha()]
+@lru_cache(maxsize=16)  # Every prefix in a stop calibration has the same text.
+def _count_letter_scripts(text: str) -> Counter[str]:
+    return Counter(unicodedata.name(letter, "").partition(" ")[0] for letter in text if letter.isalpha())
 
 
 def select_ood_layer(model: HookedModel) -> int:

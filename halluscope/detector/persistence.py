@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
-from halluscope.detector.detector import FittedDetector
-from halluscope.detector.state import DetectorState
+from halluscope.detector.detector import DetectorState, FittedDetector, ModelSignature
 from halluscope.model.record import create_model_record, load_matching_model
 from halluscope.probes import Probe
 from halluscope.probes.protocols import (
@@ -33,19 +33,19 @@ def save_detector(
     detector: FittedDetector, path: str | Path, *, auto_window: bool, overwrite: bool, include_examples: bool
 ) -> None:
     directory = check_destination(path, overwrite)
+    detector.check_model()
     state = detector.state if include_examples else _remove_training_text(detector.state)
     checkpoint = {
-        "model": create_model_record(detector.model, directory),
+        "model": create_model_record(detector.model, directory, detector.signature.fingerprint),
         "settings": detector.settings,
         "auto_window": auto_window,
         **state.state_dict(),
-        "peak_evidence": detector.peak_evidence,
-        "context_peak_evidence": state.context_calibration and detector.context_variant.peak_evidence,
     }
     save_checkpoint(directory, checkpoint, overwrite)
 
 
 @show_activity("Loading the detector")
+@torch.inference_mode(False)  # Attribution differentiates through the loaded tensors.
 def load_detector(
     path: str | Path, model: Any, custom_classes: Sequence[type[Probe]], options: dict[str, Any]
 ) -> tuple[FittedDetector, bool]:
@@ -57,7 +57,8 @@ def load_detector(
     for probe in state.probes.values():
         if isinstance(probe, DeviceMovable):
             probe.move_to_device(model.device)
-    return FittedDetector(model, state, **checkpoint["settings"]), checkpoint["auto_window"]
+    signature = ModelSignature(model, checkpoint["model"]["fingerprint"])
+    return FittedDetector(model, state, signature, **checkpoint["settings"]), checkpoint["auto_window"]
 
 
 def load_red_flags(path: str | Path, k: int, direction: Direction, by: str) -> pd.DataFrame:

@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from halluscope.detector.calibration import Calibration
+from halluscope.detector.calibration import Calibration, compute_flag_threshold, describe_sample_shortfall
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Last, Signal, Tokens
 from halluscope.probes.base import TrainingSet, find_generated_rows
 from halluscope.probes.solver import cross_fit
@@ -45,12 +46,16 @@ class PromptScorer:
         extracted = model.read(texts, features)
         residuals, likelihood = (extracted[feature].flatten(1) for feature in features)
         scores = _stack_scores(residuals @ self.weight + self.bias, likelihood)
-        return self.calibration.compute_risk(self.calibration.compute_evidence(scores))
+        return self.calibration.compute_risk(self.calibration.compute_raw_logit(scores))
 
     def compute_threshold(self, false_alarm_rate: float) -> float:
         """The risk that at most `false_alarm_rate` of correctly answered prompts exceed."""
-        evidence = self.calibration.compute_threshold(self.calibration.truthful_evidence, false_alarm_rate)
-        return float(self.calibration.compute_risk(evidence))
+        sample = self.calibration.truthful_logits
+        if shortfall := describe_sample_shortfall(len(sample), false_alarm_rate):
+            raise InputError(
+                f"on_risk='abstain' with {shortfall} Fit on more generated answers, or increase the rate."
+            )
+        return float(self.calibration.compute_risk(compute_flag_threshold(sample, false_alarm_rate)))
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"calibration": vars(self.calibration)}

@@ -1,10 +1,10 @@
 """One scored answer: its risk, token risks, attribution and figures."""
 
 import json
-from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,13 +12,21 @@ from jaxtyping import Bool, Float
 
 from halluscope import plots
 from halluscope.data import Example
-from halluscope.detector.attribution import aggregate_contributions, attribute_logit, sort_by_contribution
-from halluscope.detector.chunking import ChunkedReading
-from halluscope.detector.columns import TOKEN_COLUMNS, compute_output_columns
+from halluscope.data.sentences import Ranges
+from halluscope.detector.attribution import (
+    LatentExplanation,
+    aggregate_contributions,
+    attribute_logit,
+    explain_latents,
+    sort_by_contribution,
+)
+from halluscope.detector.calibration import Calibration
 from halluscope.detector.detector import FittedDetector
 from halluscope.detector.ensemble import PerToken, select_probe_values
-from halluscope.detector.latent_explanation import LatentExplanation, explain_latents
-from halluscope.detector.sentences import build_sentence_table
+from halluscope.detector.inputs import Reading, get_scored_text, reduce_to_claims
+from halluscope.detector.risk_model import TOKEN_COLUMNS
+from halluscope.detector.sentences import build_evidence_table, build_sentence_table
+from halluscope.errors import HalluscopeError
 from halluscope.model import Last
 from halluscope.model.view import AnswerAttention, AnswerSpan, Heads
 from halluscope.plots import Figure, Labels
@@ -35,26 +43,36 @@ _TOKEN_SOURCE_NOTES = {
 _OOD_WARNING = "This input is unlike the training data, so do not rely on its risk."
 _CHUNK_NOTE = (
     "The context exceeds the model's context length, so it was read in {} overlapping chunks, "
-    "and each sentence was scored against the chunk that supports it best."
+    "and each sentence was scored against the part that supports it best."
 )
 _MAX_Q_VALUE, _MIN_PERCENTILE = 0.05, 95  # A displayed red flag is significant, and unusually active.
 _LATENT_KEY = ["dictionary", "latent"]
 
 
+class _Source(NamedTuple):
+    """What the tables of a result are derived from. `calibration` is the one that gave its logit."""
+
+    detector: FittedDetector
+    reading: Reading
+    calibration: Calibration
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """One scored answer. Every output column of `score_many` other than the probes' is an attribute.
+    """One scored answer. It is immutable, and a pickled copy has every table but no detector.
 
     Attributes:
         decision: The first that applies of "refusal", "out_of_distribution", "flagged" and "clear".
-        risk: The Risk Score, a calibrated probability that the answer is hallucinated.
+        risk: The Risk Score, a calibrated probability that a claim is hallucinated. It is 0 without one.
         logit: The log-odds of `risk`.
         threshold: The risk above which this answer is flagged.
-        answer: The scored text. `question` and `context` are its prompt.
-        flagged: Whether `risk` exceeds `threshold` and the answer is not a refusal.
+        answer: The user's text. `question` and `context` are its prompt.
+        flagged: Whether `risk` exceeds `threshold` and the answer has a claim.
         familiar: Whether the input is in distribution. If not, the risk is unreliable.
         novelty: The distance from the training data; above 1 is out of distribution.
         signals: Each probe's score, by name.
         token_source: "spans" if token risks were trained on annotated spans, else "attribution".
+        span_threshold: The configured or trained threshold. Without one, only a flagged answer has spans.
         chunks: The `[start, end)` ranges in which a context that is too long for the model was read.
         stopped: Whether `generate` stopped at the stop threshold. `reason` has the details.
         abstained: Whether `generate` declined to answer because of the prompt's risk.
@@ -62,40 +80,46 @@ class Result:
 
     decision: Literal["flagged", "clear", "refusal", "out_of_distribution"]
     risk: float
+    logit: float
+    threshold: float
     flagged: bool
     familiar: bool
+    novelty: float
+    signals: dict[str, float]
+    token_source: Literal["spans", "attribution"]
+    span_threshold: float
+    chunks: list[list[int]]
+    question: str
+    answer: str
+    context: str | None
+    example: Example
+    _source: _Source | None
+    stopped: bool = False
+    abstained: bool = False
+    reason: str = ""
 
-    def __init__(
-        self,
-        detector: FittedDetector,
-        example: Example,
-        pieces: Sequence[str],
-        values: PerToken,
-        reading: ChunkedReading | None = None,
-    ) -> None:
-        detector, self._reading = detector.select_variant(example), reading
-        self.chunks: list[list[int]] = reading.chunks.tolist() if reading else []
-        self.detector, self.example, self.pieces, self.values = detector, example, list(pieces), values
-        self.question, self.answer, self.context = example.question, example.answer, example.context
-        batch = detector.score_features(detector.ensemble.reduce_answer(values), [example])
-        outputs = {name: np.asarray(column).item() for name, column in compute_output_columns(batch).items()}
-        vars(self).update(outputs)
-        self._output_names = list(outputs)
-        self.signals: dict[str, float] = {name: score.item() for name, score in batch.probe_scores.items()}
-        self.logit: float = detector.calibration.compute_logit(batch.evidence).item()
-        self.novelty: float = batch.novelty.item()
-        self.threshold = detector.threshold
-        self.token_source: Literal["spans", "attribution"] = (
-            "spans" if detector.token_risk_probe else "attribution"
-        )
-        self.stopped, self.abstained, self.reason = False, False, ""
+    @property
+    def chunked(self) -> bool:
+        """Whether the context was too long for the model, and was read in `chunks`."""
+        return bool(self.chunks)
+
+    @property
+    def detector(self) -> FittedDetector:
+        return self._get_source().detector
+
+    @property
+    def values(self) -> PerToken:
+        return self._get_source().reading.values
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        return [self.answer[start:end] for start, end in self._offsets]
 
     @cached_property
     def attribution(self) -> pd.DataFrame:
         """Parts that sum to `logit`: the base, then by probe, feature, token, layer, head and latent."""
-        detector = self.detector
-        calibration = detector.calibration.select_weights(self.familiar)
-        table = attribute_logit(detector.ensemble, self.values, detector.state.feature_means, calibration)
+        detector, reading, calibration = self._get_source()
+        table = attribute_logit(detector.ensemble, reading.values, detector.state.feature_means, calibration)
         table.insert(
             3,
             "token",
@@ -105,40 +129,33 @@ class Result:
 
     @cached_property
     def tokens(self) -> pd.DataFrame:
-        """Each token's character range, risk and contribution to the logit, in total and by probe.
+        """The claims' tokens: range in `answer`, risk and contribution, in total and by probe.
 
         Without trained token risks, the token with the largest contribution has the answer's risk.
         """
         positions = range(len(self.pieces))
         probes = self.attribution.probe.to_numpy()
         by_probe = {name: self._sum_by_token(probes == name) for name in self.signals}
-        if self.token_source == "spans":
-            risks = self.detector.compute_token_risks(self.values)
+        if probe := self.detector.select_token_risk_probe(self.example):
+            risks = probe.compute_token_risks(select_probe_values(self.values, probe.name)) * self._has_claim
         else:
             risks = self.risk * self._normalize_contributions()
-        edges = np.cumsum([0, *map(len, self.pieces)])
-        edges += len(self.answer) - edges[-1]  # A reasoning model's thoughts precede the tokens.
-        values = positions, self.pieces, edges[:-1], edges[1:], risks, sum(by_probe.values())
+        values = positions, self.pieces, *self._offsets.T, risks, sum(by_probe.values())
         columns = dict(zip(TOKEN_COLUMNS, values, strict=True))
         return pd.DataFrame(columns | by_probe)
 
     @cached_property
     def sentences(self) -> pd.DataFrame:
-        """Each sentence's `[start, end)` range, text and risk, and the context sentence that it drew on.
+        """Each sentence's `[start, end)` range, text, kind and risk, and the context sentence that it drew on.
 
         `evidence_start` and `evidence_end` index `context`, and `passage` indexes a list of passages.
         Finding the evidence runs one forward pass.
         """
-        return build_sentence_table(self.detector.model, self.example, self.risk, self.tokens, self._reading)
-
-    @property
-    def span_threshold(self) -> float:
-        """The configured or trained threshold. Without one, only a flagged answer has spans."""
-        if self.decision == "refusal":
-            return np.inf
-        if (threshold := self.detector.get_span_threshold()) is not None:
-            return threshold
-        return self.risk / 2 if self.flagged else np.inf
+        detector, reading, _ = self._get_source()
+        detector.check_model()
+        scored, token_risks = get_scored_text(self.answer), self.tokens.risk.to_numpy()
+        table = build_sentence_table(scored, self.risk, reading.offsets, token_risks)
+        return table.join(build_evidence_table(detector.model, reading))
 
     @property
     def spans(self) -> pd.DataFrame:
@@ -151,14 +168,15 @@ class Result:
         Args:
             threshold: The minimum risk of a token in a span.
         """
-        offsets, risks = self.tokens[["start", "end"]].to_numpy(), self.tokens.risk.to_numpy()
-        spans = find_spans(self.answer, offsets, risks, threshold)
+        risks = self.tokens.risk.to_numpy()
+        spans = find_spans(self.answer, self._offsets, risks, threshold) if self._has_claim else []
         return pd.DataFrame(spans, columns=["start", "end", "text", "risk"])
 
     @cached_property
     def red_flags(self) -> pd.DataFrame:
         """The red flags that fired, by descending effect, each at its peak token."""
-        return self.detector.find_fired_red_flags(self.values, self.pieces)
+        table = self.detector.find_fired_red_flags(self.values, self.pieces)
+        return table if self._has_claim else table[:0]
 
     def contributions(
         self, by: str = "probe", k: int | None = None, *, labels: Labels | None = None
@@ -196,16 +214,11 @@ class Result:
             sae: One dictionary, in any form that `rank_latents` accepts.
             steps: The steps of integrated gradients. Each is a forward and a backward pass.
         """
-        calibration = self.detector.calibration.select_weights(self.familiar)
+        detector, _, calibration = self._get_source()
+        detector.check_model()
+        example, ensemble = reduce_to_claims(self.example), detector.ensemble
         return explain_latents(
-            self.detector.ensemble,
-            calibration,
-            self.example,
-            self.pieces,
-            self.logit,
-            self.threshold,
-            sae,
-            steps,
+            ensemble, calibration, example, self.pieces, self.logit, self.threshold, sae, steps
         )
 
     def attention(self, stretch: AnswerSpan = None, heads: Heads = None) -> pd.DataFrame:
@@ -221,8 +234,18 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The input, the scores, and the token, span, sentence and red-flag tables, as plain JSON values."""
-        names = ["question", "answer", "context", *self._output_names, "threshold", "logit", "novelty"]
-        names += ["signals", "token_source", "stopped", "abstained", "reason", "chunks"]
+        names = ["question", "answer", "context", "risk", "decision", "flagged", "familiar", "threshold"]
+        names += [
+            "logit",
+            "novelty",
+            "signals",
+            "token_source",
+            "stopped",
+            "abstained",
+            "reason",
+            "chunked",
+            "chunks",
+        ]
         tables = {name: getattr(self, name) for name in ("tokens", "spans", "sentences", "red_flags")}
         return {name: getattr(self, name) for name in names} | {
             name: json.loads(table.to_json(orient="records", double_precision=15))
@@ -234,7 +257,7 @@ class Result:
         """The decision, the risk and the threshold, in one line."""
         decision = self.decision.replace("_", " ").capitalize()
         action = ", stopped" * self.stopped + ", abstained" * self.abstained
-        if self.decision == "refusal":
+        if not self._has_claim:
             return f"{decision}{action}: the answer makes no claim"
         return f"{decision}{action}: risk {self.risk:.3f} (threshold {self.threshold:.3f})"
 
@@ -269,8 +292,7 @@ class Result:
             labels: Display names of latents, by index or by (dictionary, index).
         """
         rows = self.red_flags[_LATENT_KEY] if red_flags else self.latents.index.to_frame(index=False)
-        ranking = require_probe(self.detector.red_flag_probe, "sae").table
-        rows = rows[:k].merge(ranking[[*_LATENT_KEY, "top_tokens"]], how="left")
+        rows = rows[:k].merge(self._latent_descriptions, how="left")
         table = self.latents.loc[pd.MultiIndex.from_frame(rows[_LATENT_KEY])]
         return plots.activations(table, self.pieces, format_latent_names(rows.to_dict("records"), labels))
 
@@ -279,17 +301,39 @@ class Result:
         view, heads = self._inspect_heads(heads)
         return view.plot_attention(stretch, heads)
 
+    def build_display_tokens(self) -> pd.DataFrame:
+        """`tokens`, with `marked` for those in spans, and a row of risk 0 for each text between claims."""
+        tokens = self.tokens[["start", "token", "risk"]].assign(
+            marked=self.tokens.risk >= self.span_threshold
+        )
+        gaps = zip([0, *self._offsets[:, 1]], [*self._offsets[:, 0], len(self.answer)], strict=True)
+        rows = [(start, self.answer[start:end], 0.0, False) for start, end in gaps if start < end]
+        if not rows:
+            return tokens
+        return pd.concat([tokens, pd.DataFrame(rows, columns=tokens.columns)]).sort_values(
+            "start", kind="stable", ignore_index=True
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = [item.name for item in fields(self)]
+        names += ["pieces", "attribution", "tokens", "sentences", "red_flags", "_offsets", "_has_claim"]
+        if self._source and self.detector.lookback_probe:
+            names += ["lookback"]
+        if self._source and self.detector.red_flag_probe:
+            names += ["latents", "_latent_descriptions"]
+        return vars(self) | {name: getattr(self, name) for name in names} | {"_source": None}
+
     def __repr__(self) -> str:
         status = f"decision={self.decision!r}, risk={self.risk:.3f}"
         return f"Result({status}{', stopped=True' * self.stopped}, answer={self.answer!r})"
 
     def _repr_html_(self) -> str:
-        tokens = self.tokens[["token", "risk"]].assign(marked=self.tokens.risk >= self.span_threshold)
-        notes = [
-            _TOKEN_SOURCE_NOTES[self.token_source]
-            + " Risky spans are underlined." * bool(tokens.marked.any())
-        ]
-        notes += [self.reason] * bool(self.reason)
+        tokens, notes = self.build_display_tokens(), []
+        if self._has_claim:
+            span_note = " Risky spans are underlined." if tokens.marked.any() else ""
+            notes.append(_TOKEN_SOURCE_NOTES[self.token_source] + span_note)
+        if self.reason:
+            notes.append(self.reason)
         if self.chunks:
             notes.append(_CHUNK_NOTE.format(len(self.chunks)))
         is_notable = (self.red_flags.q_value < _MAX_Q_VALUE) & (self.red_flags.percentile >= _MIN_PERCENTILE)
@@ -299,10 +343,30 @@ class Result:
             tokens,
             notes,
             self._warnings,
-            self.contributions(),
+            self.contributions() if self._has_claim else None,
             self.red_flags[is_notable],
             render_sentences(self.sentences),
         )
+
+    def _get_source(self) -> _Source:
+        if self._source is None:
+            raise HalluscopeError(
+                "This requires the detector, which a pickled result omits. Score the answer again."
+            )
+        return self._source
+
+    @cached_property
+    def _has_claim(self) -> bool:
+        return get_scored_text(self.answer).has_claim
+
+    @cached_property
+    def _offsets(self) -> Ranges:
+        return get_scored_text(self.answer).map_token_offsets(self._get_source().reading.offsets)
+
+    @cached_property
+    def _latent_descriptions(self) -> pd.DataFrame:
+        ranking = require_probe(self.detector.red_flag_probe, "sae").table
+        return ranking.filter([*_LATENT_KEY, "top_tokens", "label"])
 
     @property
     def _warnings(self) -> list[str]:
@@ -327,9 +391,46 @@ class Result:
 
     def _inspect_heads(self, heads: Heads) -> tuple[AnswerAttention, Heads]:
         model = self.detector.model
+        self.detector.check_model()
         if heads is None and self.detector.lookback_probe:
             heads = self.detector.lookback_probe.select_grounding_heads()
         elif heads is None:
             layers = model.architecture.find_attention_layers(get_middle_layers(model))
             heads = list(product(layers, range(model.n_heads)))
         return model.inspect_attention(self.example, sorted({layer for layer, _ in heads})), heads
+
+
+def create_result(detector: FittedDetector, reading: Reading, is_stopping: bool = False) -> Result:
+    example, chunked_context = reading.example, reading.chunked_context
+    batch = detector.predict(
+        detector.ensemble.reduce_answer(reading.values), [example], is_stopping=is_stopping
+    )
+    risk, is_flagged, probe = (
+        batch.risk.item(),
+        batch.is_flagged.item(),
+        detector.select_token_risk_probe(example),
+    )
+    if not batch.has_claim.item():
+        span_threshold = np.inf
+    elif detector.span_threshold is not None:
+        span_threshold = detector.span_threshold
+    else:
+        span_threshold = probe.span_threshold if probe else risk / 2 if is_flagged else np.inf
+    return Result(
+        decision=batch.decision.item(),
+        risk=risk,
+        logit=batch.logit.item(),
+        threshold=batch.threshold.item(),
+        flagged=is_flagged,
+        familiar=batch.is_familiar.item(),
+        novelty=batch.novelty.item(),
+        signals={name: score.item() for name, score in batch.probe_scores.items()},
+        token_source="spans" if probe else "attribution",
+        span_threshold=span_threshold,
+        chunks=chunked_context.chunks.tolist() if chunked_context else [],
+        question=example.question,
+        answer=example.answer,
+        context=example.context,
+        example=example,
+        _source=_Source(detector, reading, detector.risk_model.get_applied_calibration(batch, 0)),
+    )

@@ -1,45 +1,81 @@
-"""Scores examples, as a table or as full results."""
+"""Scores examples, as a table or as full results, and reads a context that is too long in chunks."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+import torch
+from jaxtyping import Int
 
 from halluscope.data import Example
-from halluscope.detector.chunking import read_in_chunks, requires_chunks
-from halluscope.detector.columns import ERROR_COLUMN, build_score_table, get_score_columns
+from halluscope.data.matching import extract_content_words
+from halluscope.data.sentences import Ranges, assign_to_sentences, find_sentences
+from halluscope.detector.calibration import Column, ScoreMatrix
 from halluscope.detector.detector import FittedDetector
-from halluscope.detector.result import Result
+from halluscope.detector.ensemble import OOD_KEY, PerToken, ProbeEnsemble, Reduced
+from halluscope.detector.inputs import (
+    ChunkedContext,
+    Reading,
+    get_scored_text,
+    reduce_to_claims,
+    select_excerpt,
+)
+from halluscope.detector.ood import Points
+from halluscope.detector.result import Result, create_result
+from halluscope.detector.risk_model import ERROR_COLUMN, ScoreBatch, build_score_table, get_score_columns
 from halluscope.errors import HalluscopeError
 from halluscope.evaluation.baselines import SURPRISAL
-from halluscope.model import Feature, Features, Mean, Signal, Tokens, plan_batches
+from halluscope.model import Feature, Features, HookedModel, Mean, Signal, Tokens, plan_batches
 from halluscope.progress import show_activity, track_progress
 
 MEAN_LIKELIHOOD = Feature(Signal("likelihood"), Mean())
-CHUNK_TOKENS = 2**12
+BATCH_TOKENS = 2**12
 _MAX_CACHED_TOKENS = 2**17  # Larger inputs bypass the in-memory feature cache.
+_SURPRISAL_KEY = (SURPRISAL, "likelihood")  # A reserved column name, so no probe has it.
+_CHUNK_OVERLAP = 0.25  # The minimum fraction of a chunk that the next one repeats.
+_CHUNK_MARGIN_TOKENS = 16  # A chunk's edges may tokenize differently in the prompt.
+_MIN_CHUNK_TOKENS = 32
+
+
+class _ProbeOutputs(NamedTuple):
+    scores: ScoreMatrix
+    ood_features: Points
+    surprisal: Column  # NaN unless it is requested
 
 
 def compute_results(detector: FittedDetector, examples: Sequence[Example]) -> Iterator[Result]:
-    texts, ensemble = detector.encode_examples(examples), detector.ensemble
-    values = ensemble.extract_token_values([t for t in texts if not requires_chunks(detector.model, t)])
-    for example, text in zip(examples, texts, strict=True):
-        pieces = [example.answer[start:end] for start, end in text.offsets]
-        reading = read_in_chunks(ensemble, example, text) if requires_chunks(detector.model, text) else None
-        yield Result(detector, example, pieces, reading.values if reading else next(values), reading)
+    for reading in read_examples(detector.ensemble, examples, detector.encode_claims(examples)):
+        yield create_result(detector, reading)
 
 
 def compute_result(detector: FittedDetector, example: Example) -> Result:
     return next(compute_results(detector, [example]))
 
 
+def read_examples(
+    ensemble: ProbeEnsemble, examples: Sequence[Example], texts: Sequence[Tokens]
+) -> Iterator[Reading]:
+    """`texts` are the result of `encode_claims`."""
+    values = ensemble.extract_token_values([t for t in texts if not requires_chunks(ensemble.model, t)])
+    for example, text in zip(examples, texts, strict=True):
+        if requires_chunks(ensemble.model, text):
+            yield Reading(example, text.offsets, *_read_in_chunks(ensemble, example, text))
+        else:
+            yield Reading(example, text.offsets, next(values))
+
+
+def predict_examples(detector: FittedDetector, examples: Sequence[Example]) -> ScoreBatch:
+    outputs = _run_probes(detector.ensemble, examples, detector.encode_claims(examples))
+    return detector.risk_model.predict(outputs.scores, outputs.ood_features, examples)
+
+
 def score_examples(detector: FittedDetector, examples: Sequence[Example], keep: bool = True) -> pd.DataFrame:
-    return score_texts(detector, examples, detector.encode_examples(examples), keep)
+    return score_texts(detector, examples, detector.encode_claims(examples), keep)
 
 
-@show_activity("Scoring")
 def score_texts(
     detector: FittedDetector,
     examples: Sequence[Example],
@@ -50,49 +86,49 @@ def score_texts(
     """The score table of `examples`, encoded as `texts`. With `keep=False`, the feature cache is bypassed."""
     if not texts:
         return pd.DataFrame(columns=get_score_columns(detector.probes))
-    is_long = np.array([requires_chunks(detector.model, text) for text in texts])
-    tables = [
-        _score_in_chunks(detector, examples[row], texts[row]).set_axis([row])
-        for row in np.flatnonzero(is_long).tolist()
-    ]
-    if rows := np.flatnonzero(~is_long).tolist():
-        selected = [examples[row] for row in rows], [texts[row] for row in rows]
-        tables.append(_score_in_batches(detector, *selected, keep, with_surprisal).set_axis(rows))
-    table = pd.concat(tables).sort_index().reset_index(drop=True)
-    return table if with_surprisal else table.drop(columns=SURPRISAL, errors="ignore")
+    outputs = _run_probes(detector.ensemble, examples, texts, keep, with_surprisal)
+    batch = detector.risk_model.predict(outputs.scores, outputs.ood_features, examples)
+    table = build_score_table(batch, np.array([requires_chunks(detector.model, text) for text in texts]))
+    return table.assign(**{SURPRISAL: outputs.surprisal}) if with_surprisal else table
 
 
-def _score_in_chunks(detector: FittedDetector, example: Example, text: Tokens) -> pd.DataFrame:
-    reading = read_in_chunks(detector.ensemble, example, text)
-    scores = detector.score_features(detector.ensemble.reduce_answer(reading.values), [example])
-    return build_score_table(scores).assign(**{SURPRISAL: reading.surprisal})
-
-
-def _score_in_batches(
-    detector: FittedDetector,
+@show_activity("Scoring")
+@torch.no_grad()
+def _run_probes(
+    ensemble: ProbeEnsemble,
     examples: Sequence[Example],
     texts: Sequence[Tokens],
-    keep: bool,
-    with_surprisal: bool,
-) -> pd.DataFrame:
-    model, ensemble = detector.model, detector.ensemble
-    features, lengths = list(ensemble.features.values()), np.array([text.answer_length for text in texts])
-    features += [MEAN_LIKELIHOOD] * with_surprisal
-    if keep and (lengths.sum() <= _MAX_CACHED_TOKENS or model.cache):
-        batches = model.read(texts, features).split_batches(CHUNK_TOKENS)
-    else:
-        chunks = track_progress(plan_batches(lengths, CHUNK_TOKENS), name="Scoring", unit="chunk")
-        batches = (model.read([texts[i] for i in rows], features, keep=False) for rows in chunks)
-    tables, remaining = [], iter(examples)
-    for batch in batches:
-        scores = detector.score_features(ensemble.select_features(batch), list(islice(remaining, len(batch))))
-        tables.append(build_score_table(scores))
+    keep: bool = True,
+    with_surprisal: bool = False,
+) -> _ProbeOutputs:
+    model, surprisal = ensemble.model, np.full(len(texts), np.nan)
+    scores = np.zeros((len(texts), len(ensemble.probes)))
+    ood_features = torch.zeros(len(texts), model.n_heads * model.architecture.d_head)
+
+    def store_outputs(rows: Sequence[int] | np.ndarray, values: Reduced) -> None:
+        scores[rows], ood_features[rows] = ensemble.compute_scores(values).numpy(), values[OOD_KEY][:, 0]
+
+    is_long = np.array([requires_chunks(model, text) for text in texts])
+    for row in np.flatnonzero(is_long).tolist():
+        values, chunked_context = _read_in_chunks(ensemble, examples[row], texts[row])
+        store_outputs([row], ensemble.reduce_answer(values))
+        surprisal[row] = chunked_context.surprisal
+
+    rows = np.flatnonzero(~is_long)
+    features = [*ensemble.features.values(), *([MEAN_LIKELIHOOD] if with_surprisal else [])]
+    lengths = np.array([texts[row].answer_length for row in rows], dtype=int)
+    is_cached = keep and (lengths.sum() <= _MAX_CACHED_TOKENS or model.cache)
+    cached = model.read([texts[row] for row in rows], features) if is_cached else None
+    for indices in track_progress(plan_batches(lengths, BATCH_TOKENS), name="Scoring", unit="batch"):
+        batch_texts = [texts[row] for row in rows[indices]]
+        batch = model.read(batch_texts, features, keep=False) if cached is None else cached.take(indices)
+        store_outputs(rows[indices], ensemble.select_features(batch))
         if with_surprisal:
-            tables[-1][SURPRISAL] = compute_summed_surprisal(batch)
-    return pd.concat(tables, ignore_index=True)
+            surprisal[rows[indices]] = compute_summed_surprisal(batch)
+    return _ProbeOutputs(scores, ood_features, surprisal)
 
 
-def compute_summed_surprisal(features: Features) -> Float[np.ndarray, " example"]:
+def compute_summed_surprisal(features: Features) -> Column:
     """Each answer's negative log-probability. `features` must include `MEAN_LIKELIHOOD`."""
     return features[MEAN_LIKELIHOOD][:, 0, 0].double().numpy() * features.lengths
 
@@ -101,27 +137,104 @@ def score_recording_errors(
     detector: FittedDetector, rows: Sequence[Example | HalluscopeError], keep: bool = True
 ) -> pd.DataFrame:
     """The score table with an error column. A row that cannot be scored has missing values elsewhere."""
-    texts: dict[int, Tokens] = {}
     examples = {index: row for index, row in enumerate(rows) if isinstance(row, Example)}
     errors = {index: row for index, row in enumerate(rows) if isinstance(row, HalluscopeError)}
-    for index, example in examples.items():
-        try:
-            (texts[index],) = detector.encode_examples([example])
-        except HalluscopeError as error:
-            errors[index] = error
 
-    def score_or_bisect(indices: list[int]) -> list[pd.DataFrame]:
-        """A non-finite score fails its whole batch, so bisect to isolate the row."""
+    def apply_or_bisect[T](function: Callable[[list[int]], T], indices: list[int]) -> list[T]:
+        """One invalid row or non-finite score fails its whole batch, so bisect to isolate it."""
         try:
-            table = score_texts(detector, [examples[i] for i in indices], [texts[i] for i in indices], keep)
-            return [table.set_axis(indices)]
+            return [function(indices)]
         except HalluscopeError as error:
             if middle := len(indices) // 2:
-                return score_or_bisect(indices[:middle]) + score_or_bisect(indices[middle:])
+                return apply_or_bisect(function, indices[:middle]) + apply_or_bisect(
+                    function, indices[middle:]
+                )
             errors[indices[0]] = error
             return []
 
-    table = pd.concat(score_or_bisect(list(texts)) or [score_texts(detector, [], [])])
+    def encode_rows(indices: list[int]) -> dict[int, Tokens]:
+        return dict(zip(indices, detector.encode_claims([examples[i] for i in indices]), strict=True))
+
+    def score_rows(indices: list[int]) -> pd.DataFrame:
+        table = score_texts(detector, [examples[i] for i in indices], [texts[i] for i in indices], keep)
+        return table.set_axis(indices)
+
+    detector.check_model()  # A changed model is no error of a row.
+    texts = {**part for part in apply_or_bisect(encode_rows, list(examples))}
+    table = pd.concat(apply_or_bisect(score_rows, list(texts)) or [score_rows([])])
     table = table.astype(dict.fromkeys(table.select_dtypes(bool), "boolean")).reindex(range(len(rows)))
     table[ERROR_COLUMN] = pd.Series({index: str(error) for index, error in errors.items()}, dtype="str")
     return table
+
+
+def requires_chunks(model: HookedModel, text: Tokens) -> bool:
+    return len(text.ids) > model.architecture.n_ctx
+
+
+def split_context(model: HookedModel, example: Example) -> tuple[Ranges, Ranges]:
+    """Return overlapping chunks that cover the context, and an excerpt of its most relevant sentences.
+
+    Each fits with the question and the answer. A chunk ends at a sentence boundary if its last quarter has
+    one, and the next starts at one likewise.
+    """
+    context = example.context or ""
+    (frame,) = model.prompt_encoder.encode([copy.replace(example, context=context and "x")])
+    size = model.architecture.n_ctx - len(frame.ids) - _CHUNK_MARGIN_TOKENS
+    if size < _MIN_CHUNK_TOKENS:
+        model.encode_many([example])  # Raises, since the whole text does not fit either.
+    edges = np.r_[0, model.prompt_encoder.find_token_ends(context)[:-1], len(context)]
+    sentences = find_sentences(context)
+    boundaries = edges.searchsorted(sentences[:, 1])
+    overlap, token_count = int(_CHUNK_OVERLAP * size), len(edges) - 1
+
+    def snap_backward(index: int) -> int:
+        return int(max(boundaries[(boundaries > index - overlap) & (boundaries <= index)], default=index))
+
+    start, ranges = 0, []
+    while start + size < token_count:
+        end = snap_backward(start + size)
+        ranges.append((start, end))
+        start = snap_backward(end - overlap)
+    # Each sentence takes the separator before it, and a token in case the join tokenizes differently.
+    padded = np.c_[np.r_[0, sentences[:, 1]][:-1], sentences[:, 1]]
+    order = _rank_by_relevance(example, padded)
+    selected = order[(np.diff(boundaries, prepend=0)[order] + 1).cumsum() <= size]
+    return edges[np.array([*ranges, (start, token_count)])], padded[np.sort(selected)]
+
+
+def _rank_by_relevance(example: Example, sentences: Ranges) -> Int[np.ndarray, " rank"]:
+    """Rank context sentences by their words of the question and the answer, of which rare ones count most."""
+    query = set(extract_content_words(f"{example.question}\n{example.answer}"))
+    shared = [query.intersection(extract_content_words((example.context or "")[s:e])) for s, e in sentences]
+    counts = Counter(*words for words in shared)
+    relevance = np.array([0, *(sum(1 / counts[word] for word in sorted(words)) for words in shared), 0])
+    # A neighbor may have the antecedent of a pronoun, or the fact that the pronoun introduces.
+    return np.argsort(-(relevance[1:-1] + (relevance[:-2] + relevance[2:]) / 4), kind="stable")
+
+
+def _read_in_chunks(
+    ensemble: ProbeEnsemble, example: Example, text: Tokens
+) -> tuple[PerToken, ChunkedContext]:
+    """Read each claim against the chunk, or the excerpt, under which it is most probable.
+
+    The probes take no part in that choice, since the lowest of many risks would be biased.
+    """
+    model, claims = ensemble.model, get_scored_text(example.answer).claim_ranges
+    example = reduce_to_claims(example)
+    chunks, relevant_excerpt = split_context(model, example)
+    excerpts = [*chunks[:, None], relevant_excerpt] if len(relevant_excerpt) else list(chunks[:, None])
+    claim_indices = assign_to_sentences(text.offsets[:, 1], claims)
+    best_indices, best_surprisal = np.zeros(len(claims), dtype=int), np.full(len(claims), np.inf)
+    best_values: PerToken = {}
+    for index, excerpt in enumerate(track_progress(excerpts, name="Reading the context", unit="chunk")):
+        texts = model.encode_many([select_excerpt(example, excerpt)])
+        (values,) = ensemble.extract_token_values(texts, {_SURPRISAL_KEY: MEAN_LIKELIHOOD.without_reducer()})
+        surprisal = np.bincount(claim_indices, values.pop(_SURPRISAL_KEY)[:, 0, 0].numpy(), len(claims))
+        is_better = surprisal < best_surprisal
+        best_indices[is_better], best_surprisal[is_better] = index, surprisal[is_better]
+        rows = torch.from_numpy(is_better[claim_indices])
+        for key, value in values.items():
+            best_values.setdefault(key, value.clone())[rows] = value[rows]
+    return best_values, ChunkedContext(
+        chunks, [excerpts[i] for i in best_indices], float(best_surprisal.sum())
+    )

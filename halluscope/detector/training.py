@@ -1,33 +1,55 @@
 """Fits a detector's state, and recalibrates it."""
 
 import copy
-from collections.abc import Sequence
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from halluscope.data import Examples
+from halluscope.data import Example, Examples
 from halluscope.data.contradictions import find_copied_rows
-from halluscope.detector.calibration import Calibration, Column, Mask, ScoreMatrix
-from halluscope.detector.detector import FittedDetector
+from halluscope.detector.calibration import (
+    Calibration,
+    ScoreMatrix,
+    compute_precision_threshold,
+    describe_sample_shortfall,
+    get_min_sample_count,
+)
+from halluscope.detector.detector import DetectorState, FittedDetector, Provenance
 from halluscope.detector.ensemble import OOD_KEY, ProbeEnsemble, Reduced
+from halluscope.detector.inputs import find_claim_rows, get_passage, select_claims
+from halluscope.detector.monitor import MIN_TOKENS_BEFORE_STOP
 from halluscope.detector.ood import OODDetector, create_ood_feature, find_scripts, select_ood_layer
 from halluscope.detector.prompt_risk import PromptScorer, create_prompt_features, select_prompt_layers
-from halluscope.detector.scoring import score_examples
-from halluscope.detector.state import DetectorState, Provenance
-from halluscope.detector.stopping import StopCalibrationSet
-from halluscope.detector.thresholds import compute_precision_threshold, describe_sample_shortfall
-from halluscope.detector.variants import find_context_rows, select_min_context_length
-from halluscope.errors import HalluscopeError
+from halluscope.detector.risk_model import CalibrationGroup, InputCondition, RiskModel, split_rows_by_group
+from halluscope.detector.scoring import predict_examples, read_examples
+from halluscope.errors import InputError
 from halluscope.evaluation.baselines import Baselines
-from halluscope.model import Feature, HookedModel
+from halluscope.model import Feature, Features, HookedModel
 from halluscope.probes import Probe, TrainingSet
+from halluscope.probes.base import find_generated_rows
 from halluscope.probes.protocols import ContextSpecific
 from halluscope.probes.spans import find_best_f1_threshold, get_token_labels
 from halluscope.progress import show_activity, track_progress
+
+_MIN_GROUP_SIZES = {False: 120, True: 30}  # Answers of each label, for a calibration group of their own.
+_MIN_SHORT_PASSAGE_COUNT = 30
+# The sample of truthful answers for a stop threshold.
+_MIN_STOP_ANSWERS, _MAX_STOP_ANSWERS, _STOP_TOKEN_BUDGET, _MIN_GENERATED_ANSWERS = 40, 150, 2000, 10
+
+
+class FitResult(NamedTuple):
+    """`state` has no stop thresholds yet. `fold_ensembles` were each fitted without their fold."""
+
+    state: DetectorState
+    data: TrainingSet
+    out_of_fold_scores: ScoreMatrix
+    fold_ensembles: dict[int, ProbeEnsemble]
 
 
 def get_training_features(model: HookedModel, probes: Sequence[Probe]) -> list[Feature]:
@@ -36,18 +58,14 @@ def get_training_features(model: HookedModel, probes: Sequence[Probe]) -> list[F
     return [create_ood_feature(select_ood_layer(model)), *prompt_features, *probe_features]
 
 
-class FitResult(NamedTuple):
-    state: DetectorState
-    data: TrainingSet
-    out_of_fold_scores: ScoreMatrix
-
-
 @show_activity("Fitting")
 def fit_state(model: HookedModel, probes: Sequence[Probe], examples: Examples, seed: int) -> FitResult:
-    """Fit `probes` in place, then the calibration, the OOD detector, the prompt probe and the baselines."""
-    folds, labeled = examples.assign_training_folds(seed), examples.select_labelled()
+    """Fit `probes` in place on the claims of `examples`, then the risk model, prompt probe and baselines."""
+    whole_folds, whole_answers = examples.assign_training_folds(seed), examples.select_labelled()
+    claims = select_claims(examples)
+    folds, labeled = claims.assign_training_folds(seed), claims.select_labelled()
     features = model.extract(labeled, get_training_features(model, probes))
-    data = TrainingSet(model, labeled, features, folds, seed, examples[np.isnan(examples.labels)])
+    data = TrainingSet(model, labeled, features, folds, seed, claims[np.isnan(claims.labels)])
     out_of_fold = {
         probe.name: probe.cross_fit(data) for probe in track_progress(probes, name="Fitting", unit="probe")
     }
@@ -55,7 +73,7 @@ def fit_state(model: HookedModel, probes: Sequence[Probe], examples: Examples, s
     scored_rows = np.flatnonzero(np.isin(folds, shared_folds))
     for name, result in out_of_fold.items():
         if not result.scores[scored_rows].isfinite().all():
-            raise HalluscopeError(f"The probe {name!r} gave a score that is not finite.")
+            raise InputError(f"The probe {name!r} gave a score that is not finite.")
     scores = torch.stack([result.scores.detach() for result in out_of_fold.values()], dim=1).double().numpy()
 
     ood_layer = select_ood_layer(model)
@@ -64,153 +82,225 @@ def fit_state(model: HookedModel, probes: Sequence[Probe], examples: Examples, s
         fold: ProbeEnsemble(model, {name: r.probes[fold] for name, r in out_of_fold.items()}, ood_layer)
         for fold in shared_folds
     }
+    conditions = select_group_conditions(labeled[scored_rows])
+    groups = {
+        name: _fit_group(probes, conditions[name], labeled[rows], scores[rows])
+        for name, rows in split_rows_by_group(conditions, labeled).items()
+    }
     ood_detector = OODDetector.fit(features[ensemble.features[OOD_KEY]][:, 0], folds, ood_layer)
-    min_length, stop_sets = select_min_context_length(labeled[scored_rows]), {}
-    is_split = min_length is not None
-    is_context_specific = np.array([isinstance(p, ContextSpecific) and p.requires_context for p in probes])
-    for has_context, rows in _split_calibration_rows(labeled, min_length).items():
-        # Verbatim copies of a passage score far below real answers, so they must not set a threshold.
-        is_real = ~find_copied_rows(labeled[rows])
-        is_excluded = is_context_specific & (is_split and not has_context)  # A constant gets no weight.
-        calibration = _fit_calibration(probes, labeled[rows], np.where(is_excluded, 0, scores[rows]), is_real)
-        real = rows[is_real]
-        stop_sets[has_context] = StopCalibrationSet(
-            labeled[real], folds[real], fold_ensembles, calibration, ood_detector
-        )
     state = DetectorState(
         probes=ensemble.probes,
-        calibration=stop_sets[False].calibration,
-        stop_calibration=stop_sets[False],
-        ood_detector=ood_detector,
-        baselines=Baselines.fit(labeled, folds),
+        risk_model=RiskModel(list(ensemble.probes), groups, ood_detector, find_scripts(labeled)),
+        baselines=Baselines.fit(whole_answers, whole_folds),
         provenance=Provenance(
-            len(set(labeled.question_ids)),
-            labeled.split_rule,
-            sorted(labeled.link_keys),
-            training_set=", ".join(labeled.source_names),
+            len(set(whole_answers.question_ids)),
+            whole_answers.split_rule,
+            sorted(whole_answers.link_keys),
+            training_set=", ".join(whole_answers.source_names),
         ),
-        feature_means=_compute_feature_means(ensemble, data, scored_rows),
+        feature_means=compute_feature_means(ensemble, features.take(scored_rows)),
         position_threshold=_fit_position_threshold(data),
         requires_context=all(example.has_context for example in labeled),
-        scripts=find_scripts(labeled),
         prompt_scorer=PromptScorer.fit(data),
-        min_context_length=min_length or 0,
     )
-    return FitResult(state.replace_calibration(True, stop_sets[True]) if is_split else state, data, scores)
+    return FitResult(state, data, scores, fold_ensembles)
 
 
-def _fit_calibration(
-    probes: Sequence[Probe], examples: Examples, scores: ScoreMatrix, sets_threshold: Mask
-) -> Calibration:
-    calibration = Calibration.fit(scores, examples.labels, sets_threshold)
+def select_group_conditions(examples: Sequence[Example]) -> dict[str, InputCondition]:
+    """Separate the answers with a passage from the others, if there are enough of both.
+
+    Many passages that are shorter than any with spans are another data set. One set of weights cannot suit
+    both, so they join the answers without a passage, if enough others remain.
+    """
+    lengths = np.array([len(get_passage(example)) for example in examples])
+    shortest = max(1, int(min(lengths[[bool(example.spans) for example in examples]], default=0)))
+    short_count = ((lengths > 0) & (lengths < shortest)).sum()
+    for min_length in [shortest, 1] if short_count >= _MIN_SHORT_PASSAGE_COUNT else [1]:
+        counts = Counter(zip(lengths >= min_length, (e.hallucinated for e in examples), strict=True))
+        if all(counts[key] >= _MIN_GROUP_SIZES[key[1]] for key in product((False, True), repeat=2)):
+            return {
+                "without a passage": InputCondition(max_passage_length=min_length - 1),
+                "with a passage": InputCondition(min_passage_length=min_length),
+            }
+    return {"all": InputCondition()}
+
+
+def _fit_group(
+    probes: Sequence[Probe], condition: InputCondition, examples: Examples, scores: ScoreMatrix
+) -> CalibrationGroup:
+    if condition.max_passage_length is not None:  # A constant column gets no weight.
+        scores = np.where([isinstance(p, ContextSpecific) and p.requires_context for p in probes], 0, scores)
+    # Verbatim copies of a passage score far below real answers, so they must not set a threshold.
+    calibration = Calibration.fit(scores, examples.labels, ~find_copied_rows(examples))
     is_transferable = np.array([probe.is_transferable for probe in probes])
-    if all(example.has_context for example in examples) and is_transferable.any():
-        return calibration.with_transfer_weights(scores, is_transferable)
-    return calibration
+    if all(map(get_passage, examples)) and is_transferable.any():
+        calibration = calibration.with_transfer_weights(scores, is_transferable)
+    return CalibrationGroup(calibration, condition)
 
 
-def _compute_evidence(detector: FittedDetector, table: pd.DataFrame) -> Column:
-    """`table` is a result of `score_examples`."""
-    scores = table[list(detector.probes)].to_numpy(float)
-    return detector.calibration.compute_evidence(scores, table.familiar.to_numpy(bool))
+def add_stop_samples(
+    detector: FittedDetector,
+    examples: Examples,
+    folds: Int[np.ndarray, " example"] | None = None,
+    fold_ensembles: Mapping[int, ProbeEnsemble] | None = None,
+) -> DetectorState:
+    """Return the state with new `peak_logits` for each group that has truthful answers among `examples`.
+
+    A risk that is tested after every token exceeds the answer-level threshold far more often than one that
+    is tested once. The stop threshold is therefore a quantile of the running maximum over truthful answers.
+
+    Args:
+        folds: The fold of each example, which `fold_ensembles[fold]` then scores. Without the two, the
+            examples must be held out from the detector's probes.
+    """
+    if folds is None or fold_ensembles is None:
+        folds, fold_ensembles = np.zeros(len(examples), int), {0: detector.ensemble}
+    is_usable = (examples.labels == 0) & np.isin(folds, list(fold_ensembles))
+    is_usable &= find_claim_rows(examples) & ~find_copied_rows(examples)
+    examples, folds, risk_model = examples[is_usable], folds[is_usable], detector.state.risk_model
+    min_count = max(get_min_sample_count(detector.false_alarm_rate), _MIN_GENERATED_ANSWERS)
+    for name, rows in _split_rows(risk_model, examples).items():
+        if len(rows):
+            peaks = _compute_peak_logits(
+                detector, name, examples[rows], folds[rows], fold_ensembles, min_count
+            )
+            risk_model = risk_model.with_group(name, peak_logits=peaks)
+    return copy.replace(detector.state, risk_model=risk_model)
+
+
+def _compute_peak_logits(
+    detector: FittedDetector,
+    group: str,
+    examples: Examples,
+    folds: Int[np.ndarray, " example"],
+    fold_ensembles: Mapping[int, ProbeEnsemble],
+    min_count: int,
+) -> Float[np.ndarray, " answer"]:
+    """The maximum running raw logit of each of a sample of the truthful `examples`, sorted."""
+    is_generated = find_generated_rows(examples)
+    uses_generated = is_generated.sum() >= min_count
+    candidates = np.flatnonzero(is_generated) if uses_generated else np.arange(len(examples))
+    rows = np.random.default_rng(0).permutation(candidates)[: max(_MAX_STOP_ANSWERS, min_count)]
+    texts = detector.encode_claims(examples[rows])
+    budget_count = int(np.cumsum([text.answer_length for text in texts]).searchsorted(_STOP_TOKEN_BUDGET))
+    rows = rows[: max(_MIN_STOP_ANSWERS, min_count, budget_count)]
+
+    trajectories = []
+    with track_progress(name="Calibrating the stop threshold", total=len(rows), unit="answer") as progress:
+        for fold, ensemble in fold_ensembles.items():
+            indices = np.flatnonzero(folds[rows] == fold)
+            for reading in read_examples(ensemble, examples[rows[indices]], [texts[i] for i in indices]):
+                prefixes = ensemble.reduce_prefixes(reading.values, MIN_TOKENS_BEFORE_STOP)
+                scores, ood_features = (
+                    ensemble.compute_scores(prefixes).detach().numpy(),
+                    prefixes[OOD_KEY][:, 0],
+                )
+                batch = detector.risk_model.predict(scores, ood_features, [reading.example] * len(scores))
+                trajectories.append(batch.raw_logit)
+                progress.update()
+    peaks = np.array([logits.max() for logits in trajectories])
+    if uses_generated:  # The model is most often correct on easy questions, whose logits are low.
+        finals = np.array([logits[-1] for logits in trajectories])
+        ranks = (finals.argsort().argsort() + 1) / (len(finals) + 1)
+        truthful_logits = detector.risk_model.groups[group].calibration.truthful_logits
+        peaks += (np.quantile(truthful_logits, ranks, method="weibull") - finals).clip(0)
+    return np.sort(peaks)
 
 
 def recalibrate_state(detector: FittedDetector, examples: Examples) -> DetectorState:
-    """Refit the calibration and both thresholds, in place of any earlier recalibration.
+    """Refit the calibration and both thresholds of each group that has enough of `examples`."""
+    state, examples = detector.state, _select_calibration_examples(detector, examples)
+    risk_model, errors, is_used = (
+        state.risk_model.with_fixed_threshold(None),
+        {},
+        np.zeros(len(examples), bool),
+    )
+    has_passage = np.array([bool(get_passage(example)) for example in examples], dtype=bool)
+    is_scorable = has_passage if state.requires_context and has_passage.any() else np.ones_like(has_passage)
+    for name, rows in _split_rows(risk_model, examples).items():
+        rows, kind = rows[is_scorable[rows]], f" {name}" if len(risk_model.groups) > 1 else ""
+        if error := _find_calibration_error(examples[rows], detector.false_alarm_rate, kind):
+            errors[error] = len(rows)
+            continue
+        raw_logits, is_used[rows] = predict_examples(detector, examples[rows]).raw_logit, True
+        calibration = risk_model.groups[name].calibration.refit(raw_logits, examples.labels[rows])
+        risk_model = risk_model.with_group(name, calibration=calibration)
+    if not is_used.any():
+        raise InputError(max(errors, key=errors.__getitem__))
+    if not is_used.all():
+        causes = [error for error, row_count in errors.items() if row_count]
+        cause = " ".join(causes) or "They lack a passage, or no calibration group covers them."
+        warnings.warn(
+            f"calibrate left out {(~is_used).sum():,} of {len(examples):,} answers. {cause}", stacklevel=3
+        )
+    # The examples of an earlier call still calibrate the groups that this one did not refit.
+    kept_keys = state.provenance.calibration_keys if len(risk_model.groups) > 1 else ()
+    calibration_keys = sorted({*kept_keys, *examples[is_used].link_keys})
+    provenance = copy.replace(state.provenance, calibration_keys=calibration_keys)
+    state = copy.replace(state, risk_model=risk_model, provenance=provenance)
+    return add_stop_samples(copy.replace(detector, state=state), examples[is_used])
 
-    Of separate calibrations for answers with and without a passage, only those with examples are refitted.
-    """
-    state = detector.state
-    is_split = state.context_calibration is not None
-    kept_keys = state.provenance.calibration_keys if is_split else ()
-    examples = copy.replace(state.provenance, calibration_keys=()).select_held_out(examples.select_labelled())
-    for has_context, rows in _split_calibration_rows(
-        examples, state.min_context_length if is_split else None
-    ).items():
-        if len(rows) or not len(examples):
-            kind = f" {'with' if has_context else 'without'} a passage" * is_split
-            _check_calibration_examples(examples[rows], detector.false_alarm_rate, kind)
-            variant = detector.context_variant if has_context else detector
-            evidence = _compute_evidence(variant, score_examples(detector, examples[rows]))
-            calibration = variant.state.calibration.refit(evidence, examples.labels[rows])
-            stop_set = StopCalibrationSet(
-                examples[rows], 0 * rows, {0: detector.ensemble}, calibration, state.ood_detector
-            )
-            state = state.replace_calibration(has_context, stop_set)
-    provenance = copy.replace(state.provenance, calibration_keys=sorted({*kept_keys, *examples.link_keys}))
-    return copy.replace(state, provenance=provenance, fixed_threshold=None)
 
-
-def _check_calibration_examples(examples: Examples, false_alarm_rate: float, kind: str) -> None:
+def _find_calibration_error(examples: Examples, false_alarm_rate: float, kind: str) -> str | None:
     if len(set(examples.labels)) < 2:
-        raise HalluscopeError(
+        return (
             f"Calibration requires both classes among questions{kind} that the detector was not fitted on, "
             "because its scores on training questions are biased."
         )
-    if shortfall := describe_sample_shortfall(int((examples.labels == 0).sum()), false_alarm_rate):
-        raise HalluscopeError(f"{shortfall} Label more answers{kind}, or increase false_alarm_rate.")
-
-
-def _split_calibration_rows(
-    examples: Examples, min_length: int | None
-) -> dict[bool, Int[np.ndarray, " row"]]:
-    """Return the rows of each calibration, keyed by whether it is the one for answers with a passage."""
-    if min_length is None:
-        return {False: np.arange(len(examples))}
-    kinds = find_context_rows(examples, min_length)
-    return {False: np.flatnonzero(~kinds), True: np.flatnonzero(kinds)}
+    shortfall = describe_sample_shortfall(int((examples.labels == 0).sum()), false_alarm_rate)
+    return shortfall and f"{shortfall} Label more answers{kind}, or increase false_alarm_rate."
 
 
 def add_truthful_answers(detector: FittedDetector, examples: Examples) -> DetectorState:
-    """Add truthful answers that the probes were not fitted on to the flag's calibration sample."""
-    calibration = detector.state.calibration
-    added = _compute_evidence(detector, score_examples(detector, examples))
-    evidence = np.sort(np.r_[calibration.truthful_evidence, added])
-    stop_set = detector.state.stop_calibration
-    assert isinstance(stop_set, StopCalibrationSet)
-    calibration = copy.replace(calibration, truthful_evidence=evidence)
-    return detector.state.replace_calibration(False, copy.replace(stop_set, calibration=calibration))
-
-
-def fix_threshold(detector: FittedDetector, risk: float) -> DetectorState:
-    """Return the state that flags the answers whose risk exceeds `risk`."""
-    return copy.replace(detector.state, fixed_threshold=detector.calibration.convert_risk_to_evidence(risk))
+    """Add truthful answers that the probes were not fitted on to the samples of the flag thresholds."""
+    risk_model, examples = detector.state.risk_model, examples[find_claim_rows(examples)]
+    for name, rows in _split_rows(risk_model, examples).items():
+        if len(rows):
+            calibration = risk_model.groups[name].calibration
+            logits = np.r_[calibration.truthful_logits, predict_examples(detector, examples[rows]).raw_logit]
+            calibration = copy.replace(calibration, truthful_logits=np.sort(logits))
+            risk_model = risk_model.with_group(name, calibration=calibration)
+    return copy.replace(detector.state, risk_model=risk_model)
 
 
 def fit_precision_threshold(detector: FittedDetector, examples: Examples, precision: float) -> DetectorState:
     """Return the state with the lowest threshold whose flags on held-out `examples` have `precision`."""
-    provenance = detector.state.provenance
-    examples = copy.replace(provenance, calibration_keys=()).select_held_out(examples.select_labelled())
+    provenance, examples = detector.state.provenance, _select_calibration_examples(detector, examples)
     if len(set(examples.labels)) < 2:
-        raise HalluscopeError(
+        raise InputError(
             "precision requires both classes among questions that the detector was not fitted on."
         )
-    table = score_examples(detector, examples)
-    is_claim = (table.decision != "refusal").to_numpy()
-    logits = np.where(
-        find_context_rows(examples, detector.state.min_context_length),
-        *(
-            v.calibration.compute_logit(_compute_evidence(v, table))
-            for v in (detector.context_variant, detector)
-        ),
+    logit = compute_precision_threshold(
+        predict_examples(detector, examples).logit, examples.labels, precision
     )
-    evidence = (logits - detector.calibration.intercept) / detector.calibration.slope
-    threshold = compute_precision_threshold(evidence[is_claim], examples.labels[is_claim], precision)
     calibration_keys = sorted({*provenance.calibration_keys, *examples.link_keys})
-    provenance = copy.replace(provenance, calibration_keys=calibration_keys)
-    return copy.replace(detector.state, fixed_threshold=threshold, provenance=provenance)
+    return copy.replace(
+        detector.state,
+        risk_model=detector.risk_model.with_fixed_threshold(logit),
+        provenance=copy.replace(provenance, calibration_keys=calibration_keys),
+    )
 
 
-def _compute_feature_means(
-    ensemble: ProbeEnsemble, data: TrainingSet, rows: Int[np.ndarray, " row"]
-) -> Reduced:
-    """`rows` are those that every probe has scored, so their features are already cached."""
-    extracted, means = data.features.take(rows), {}
+def compute_feature_means(ensemble: ProbeEnsemble, features: Features) -> Reduced:
+    """`features` must have those of `ensemble`, apart from any under an intervention."""
+    means = {}
     for key, feature in ensemble.features.items():
         has_intervention = any(signal.intervention for signal in feature.signals)
-        features = ensemble.model.read(extracted.tokens, [feature]) if has_intervention else extracted
-        means[key] = features[feature].mean(0, keepdim=True)
+        source = ensemble.model.read(features.tokens, [feature]) if has_intervention else features
+        means[key] = source[feature].mean(0, keepdim=True)
     return means
+
+
+def _select_calibration_examples(detector: FittedDetector, examples: Examples) -> Examples:
+    """The labelled examples that have a claim and are held out from training."""
+    examples = copy.replace(detector.state.provenance, calibration_keys=()).select_held_out(
+        examples.select_labelled()
+    )
+    return examples[find_claim_rows(examples)]
+
+
+def _split_rows(risk_model: RiskModel, examples: Examples) -> dict[str, Int[np.ndarray, " row"]]:
+    return split_rows_by_group({name: group.condition for name, group in risk_model.groups.items()}, examples)
 
 
 def _fit_position_threshold(data: TrainingSet) -> float | None:

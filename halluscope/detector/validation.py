@@ -1,21 +1,27 @@
 """Scores labelled examples for an `Evaluation`."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from halluscope.data import Examples
 from halluscope.detector.calibration import ScoreMatrix
-from halluscope.detector.columns import FOLD_COLUMN, build_score_table
 from halluscope.detector.detector import FittedDetector
+from halluscope.detector.ensemble import select_probe_values
+from halluscope.detector.inputs import get_scored_text
+from halluscope.detector.risk_model import FOLD_COLUMN, build_score_table
 from halluscope.detector.scoring import (
+    BATCH_TOKENS,
     MEAN_LIKELIHOOD,
+    compute_results,
     compute_summed_surprisal,
+    requires_chunks,
     score_texts,
 )
-from halluscope.detector.span_validation import build_sentence_rows, build_token_table
+from halluscope.detector.sentences import build_sentence_table
 from halluscope.evaluation.baselines import (
     BASELINES,
     CONTEXT_BASELINES,
@@ -26,7 +32,9 @@ from halluscope.evaluation.baselines import (
     count_new_words,
 )
 from halluscope.evaluation.evaluation import Evaluation
+from halluscope.model import Tokens
 from halluscope.probes import TrainingSet
+from halluscope.probes.spans import find_spans, get_character_labels, get_token_labels
 from halluscope.progress import show_activity
 
 
@@ -37,19 +45,18 @@ def evaluate_detector(detector: FittedDetector, examples: Examples) -> Evaluatio
     held_out = state.provenance.select_held_out(labeled)
     on_training = len(set(held_out.labels)) < 2
     evaluated = labeled if on_training else held_out
-    texts = detector.encode_examples(evaluated)
+    texts = detector.encode_claims(evaluated)
     scores = score_texts(detector, evaluated, texts, with_surprisal=True).join(
         state.baselines.score(evaluated)
     )
     tokens = sentences = None
     if any(example.spans for example in evaluated):
-        tokens = build_token_table(detector, evaluated, texts)
-        sentences = build_sentence_rows(evaluated, texts, scores.risk, tokens)
+        tokens, sentences = _build_span_tables(detector, evaluated, texts, scores.risk)
     evaluation = Evaluation(
         examples=evaluated,
         scores=scores.assign(hallucinated=evaluated.labels == 1, **{FOLD_COLUMN: 0}),
         probes=list(detector.probes),
-        false_alarm_rate=detector.requested_rate,
+        false_alarm_rate=detector.risk_model.requested_rate,
         tokens=tokens,
         sentences=sentences,
         left_out=len(labeled) - len(evaluated),
@@ -65,7 +72,7 @@ def evaluate_out_of_fold(detector: FittedDetector, data: TrainingSet, scores: Sc
     """Evaluate the probes' out-of-fold `scores`. The weights that combine them are fitted on all folds."""
     rows = np.flatnonzero(np.isfinite(scores).all(1))
     examples, features = data.examples[rows], data.model.read(data.features.tokens, [MEAN_LIKELIHOOD])
-    table = build_score_table(detector.build_batch(scores[rows], np.zeros(len(rows)), examples))
+    table = build_score_table(detector.risk_model.predict(scores[rows], None, examples))
     baselines = Baselines.score_out_of_fold(data.examples, data.folds)
     baselines[SURPRISAL] = compute_summed_surprisal(features)
     return Evaluation(
@@ -74,7 +81,7 @@ def evaluate_out_of_fold(detector: FittedDetector, data: TrainingSet, scores: Sc
             hallucinated=examples.labels == 1, **{FOLD_COLUMN: data.folds[rows]}
         ),
         probes=list(detector.probes),
-        false_alarm_rate=detector.requested_rate,
+        false_alarm_rate=detector.risk_model.requested_rate,
         split_rule="Each domain is scored by probes that were fitted without it.",
         can_flag=detector.notice is None,
         baselines=BASELINES | MODEL_BASELINES,
@@ -115,3 +122,66 @@ def _concatenate_parts(tables: Sequence[pd.DataFrame | None], offsets: Iterable[
         if table is not None
     ]
     return pd.concat(shifted, ignore_index=True) if shifted else None
+
+
+def _build_span_tables(
+    detector: FittedDetector, examples: Examples, texts: Sequence[Tokens], answer_risks: pd.Series
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The labels and risks of the tokens, and of the sentences, of the answers with annotated spans.
+
+    A token also has its counts of annotated, predicted and true-positive characters.
+    """
+    annotated = {i: mask for i, mask in enumerate(map(get_character_labels, examples)) if mask is not None}
+    predictions = _predict_token_risks(detector, examples[list(annotated)], [texts[i] for i in annotated])
+    token_tables, sentence_tables = [], []
+    for (index, is_annotated), (risks, risk_threshold) in zip(annotated.items(), predictions, strict=True):
+        example, positions = examples[index], np.arange(len(risks))
+        scored = get_scored_text(example.answer)
+        offsets, risks = scored.map_token_offsets(texts[index].offsets), risks * scored.has_claim
+        masks = {"marked": is_annotated}
+        for name, scores, threshold in [
+            ("risk", risks, risk_threshold),
+            ("position", positions, detector.state.position_threshold or 0),
+        ]:
+            is_predicted = np.zeros_like(is_annotated)
+            for start, end, _, _ in find_spans(example.answer, offsets, scores, threshold):
+                is_predicted[start:end] = True
+            masks |= {f"{name}_found": is_predicted, f"{name}_hit": is_predicted & is_annotated}
+        # An annotated character outside the claims counts with an adjacent token, as a miss.
+        edges = np.r_[0, offsets[1:, 0], len(example.answer)]
+        counts = {name: np.diff(np.r_[0, mask.cumsum()][edges]) for name, mask in masks.items()}
+        labels = get_token_labels(example, copy.replace(texts[index], offsets=offsets))
+        columns = {"example": index, "position": positions, "hallucinated": labels, "risk": risks}
+        token_tables.append(pd.DataFrame(columns | counts))
+
+        sentences = build_sentence_table(scored, answer_risks[index], texts[index].offsets, risks)
+        columns = {
+            "example": index,
+            "position": np.arange(len(sentences)),
+            "hallucinated": np.array(
+                [is_annotated[start:end].any() for start, end, _ in scored.sentences], bool
+            ),
+            "risk": sentences.risk,
+            NEW_WORDS: count_new_words(example, sentences.text),
+        }
+        sentence_tables.append(pd.DataFrame(columns))
+    return pd.concat(token_tables, ignore_index=True), pd.concat(sentence_tables, ignore_index=True)
+
+
+def _predict_token_risks(
+    detector: FittedDetector, examples: Examples, texts: Sequence[Tokens]
+) -> Iterator[tuple[Float[np.ndarray, " token"], float]]:
+    """Yield each answer's token risks and span threshold. One probe for all answers uses cached features."""
+    probe, *other_probes = map(detector.select_token_risk_probe, examples)
+    is_chunked = any(requires_chunks(detector.model, text) for text in texts)
+    if probe is None or is_chunked or any(other is not probe for other in other_probes):
+        for result in compute_results(detector, examples):
+            yield result.tokens.risk.to_numpy(), result.span_threshold
+        return
+    threshold = probe.span_threshold if detector.span_threshold is None else detector.span_threshold
+    features = select_probe_values(detector.ensemble.features, probe.name)
+    unreduced = [feature.without_reducer() for feature in features.values()]
+    for batch in detector.model.read(texts, unreduced).split_batches(BATCH_TOKENS):
+        by_answer = [batch[feature].split(batch.lengths.tolist()) for feature in unreduced]
+        for answer in zip(*by_answer, strict=True):
+            yield probe.compute_token_risks(dict(zip(features, answer, strict=True))), threshold

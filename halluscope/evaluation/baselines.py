@@ -1,7 +1,7 @@
 """Baselines that score the answer's text without the model."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -78,20 +78,6 @@ class Baselines:
         signed_features = _compute_surface_features(answers) * pd.Series(self.signs)
         return signed_features.assign(tfidf=vectorizer.transform(answers) @ self.weights)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state as JSON values and NumPy arrays."""
-        return {
-            "signs": self.signs,
-            "term_hashes": self.term_hashes,
-            "idf": self.idf,
-            "weights": self.weights,
-        }
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        """Restore the baselines from the result of `state_dict`."""
-        return cls(dict(state["signs"]), state["term_hashes"], state["idf"], state["weights"])
-
 
 def count_new_words(example: Example, texts: Iterable[str]) -> list[int]:
     """Return how many content words of each of `texts` are in neither the context nor the question."""
@@ -104,12 +90,6 @@ def _extract_word_set(text: str) -> frozenset[str]:
     return frozenset(extract_content_words(text))
 
 
-def convert_format_1_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert format 1's `signs`, `terms`, `idf` and `weights` to a state dict that gives the same scores."""
-    term_hashes = np.array([_hash_term(term) for term in state["terms"]], dtype=np.int64)
-    return Baselines(state["signs"], term_hashes, state["idf"], state["weights"]).state_dict()
-
-
 def _normalize_answers(examples: Examples) -> list[str]:
     return [normalize_text(example.answer) for example in examples]
 
@@ -119,14 +99,14 @@ def _compute_surface_features(answers: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["length", "negation"], dtype=float)
 
 
-def _hash_term(term: str) -> int:
+def hash_term(term: str) -> int:
     digest = hashlib.blake2b(term.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 
 
 def _create_vectorizer(**options: Any) -> TfidfVectorizer:
     return TfidfVectorizer(
-        analyzer=lambda text: map(_hash_term, _extract_terms(text)), sublinear_tf=True, **options
+        analyzer=lambda text: map(hash_term, _extract_terms(text)), sublinear_tf=True, **options
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from halluscope import plots
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.evaluation import metrics, tables
 from halluscope.evaluation.evaluation import Evaluation
 
@@ -31,17 +31,17 @@ def compare_evaluations(evaluations: Mapping[str, Evaluation]) -> EvaluationComp
             with the same label, are compared. Their order does not matter.
     """
     if not isinstance(evaluations, Mapping) or len(evaluations) < 2:
-        raise HalluscopeError("evaluations must be a dict with at least two named evaluations.")
+        raise InputError("evaluations must be a dict with at least two named evaluations.")
     for name, evaluation in evaluations.items():
         if not isinstance(evaluation, Evaluation):
-            raise HalluscopeError(f"{name!r} must be an Evaluation, got {type(evaluation).__name__}.")
+            raise InputError(f"{name!r} must be an Evaluation, got {type(evaluation).__name__}.")
         if evaluation.on_training:
-            raise HalluscopeError(f"{name!r} was evaluated on its training examples. Use held-out ones.")
+            raise InputError(f"{name!r} was evaluated on its training examples. Use held-out ones.")
     keys = [_build_answer_keys(evaluation) for evaluation in evaluations.values()]
     shared_rows = np.flatnonzero(np.all([keys[0].isin(other) for other in keys], axis=0))
     shared = next(iter(evaluations.values())).examples[shared_rows]
     if len(set(shared.labels)) < 2:
-        raise HalluscopeError(
+        raise InputError(
             f"A paired comparison requires both classes, and the evaluations share {len(shared)} answers."
         )
     weights = metrics.draw_bootstrap_weights(int(shared.group_ids.max()) + 1)

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from halluscope import plots
 from halluscope.data import Examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.evaluation import metrics, tables
 from halluscope.evaluation.baselines import BASELINES, NEW_WORDS
 from halluscope.plots import Figure
@@ -144,9 +144,7 @@ class Evaluation:
             second: The row of `table` to subtract.
         """
         if unknown := {first, second} - self._kinds.keys():
-            raise HalluscopeError(
-                f"There is no score {min(unknown)!r}. Choose from {', '.join(self._kinds)}."
-            )
+            raise InputError(f"There is no score {min(unknown)!r}. Choose from {', '.join(self._kinds)}.")
         return metrics.compute_interval(self._estimates[first]["auroc"] - self._estimates[second]["auroc"])
 
     def by(self, column: str) -> pd.DataFrame:
@@ -159,7 +157,7 @@ class Evaluation:
         categories = example_table.get(column, self.scores.get(column))
         if categories is None:
             options = ", ".join(map(str, example_table))
-            raise HalluscopeError(f"There is no column {column!r}. Choose from {options}.")
+            raise InputError(f"There is no column {column!r}. Choose from {options}.")
         return tables.build_breakdown_table(self._rows, categories, self._weights)
 
     def mistakes(self, k: int = 10) -> pd.DataFrame:
@@ -190,7 +188,7 @@ class Evaluation:
             metric: "auroc", "average_precision" or "character_f1".
         """
         if self.token_table is None:
-            raise HalluscopeError("Token metrics require examples with `spans`; these examples have none.")
+            raise InputError("Token metrics require examples with `spans`; these examples have none.")
         return plots.comparison(self.token_table, metric, "Token risk and the position baseline")
 
     def plot_roc(self) -> Figure:

@@ -10,7 +10,7 @@ import torch
 
 from halluscope import plots
 from halluscope.data import load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.evaluation import metrics, tables
 from halluscope.model import Feature, Last, Max, Mean, Signal, to_hooked_model
 from halluscope.probes.solver import cross_fit
@@ -50,7 +50,7 @@ def sweep_layers(
     """
     positions = [positions] if isinstance(positions, str) else list(dict.fromkeys(positions))
     if not positions or not set(positions) <= _REDUCERS.keys():
-        raise HalluscopeError(f"positions must be among {', '.join(_REDUCERS)}, got {positions!r}.")
+        raise InputError(f"positions must be among {', '.join(_REDUCERS)}, got {positions!r}.")
     examples = load_examples(examples).select_labelled()
     folds, model = examples.assign_training_folds(seed), to_hooked_model(model)
     layers = sorted(set(Signal(kind, layers).get_layers(model.architecture)))

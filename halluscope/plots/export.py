@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 lazy import kaleido
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.plots.canvas import Figure
 from halluscope.plots.style import WIDTH, sample_colors
 from halluscope.progress import show_activity
@@ -26,11 +26,11 @@ def save(figure: Figure, path: str | Path, *, inches: float = 3.3) -> Path:
     """
     file_format = Path(path).suffix.lower()[1:]
     if file_format not in _DPI:
-        raise HalluscopeError(f"path must end in .pdf, .svg or .png, got {str(path)!r}.")
+        raise InputError(f"path must end in .pdf, .svg or .png, got {str(path)!r}.")
     if not inches > 0:
-        raise HalluscopeError(f"inches must be positive, got {inches}.")
+        raise InputError(f"inches must be positive, got {inches}.")
     if find_spec("kaleido") is None:
-        raise HalluscopeError("Exporting a figure requires Kaleido: pip install 'halluscope[export]'.")
+        raise InputError("Exporting a figure requires Kaleido: pip install 'halluscope[export]'.")
     width, height = figure.layout.width or WIDTH, figure.layout.height or WIDTH
     scale = inches * _DPI[file_format] / width
     options = {"format": file_format, "width": width, "height": height, "scale": scale}
@@ -39,7 +39,7 @@ def save(figure: Figure, path: str | Path, *, inches: float = 3.3) -> Path:
         # Kaleido would otherwise download MathJax.
         image = kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False})
     except kaleido.errors.ChromeNotFoundError as error:
-        raise HalluscopeError("Exporting requires Chrome or Chromium. Run `plotly_get_chrome`.") from error
+        raise InputError("Exporting requires Chrome or Chromium. Run `plotly_get_chrome`.") from error
     return write_file(path, image)
 
 
@@ -73,5 +73,5 @@ def write_file(path: str | Path, content: bytes) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     except OSError as error:
-        raise HalluscopeError(f"Cannot write {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     return path

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.plots.canvas import Panel, Spec
 from halluscope.plots.style import (
     BLUE_SCALE,
@@ -33,7 +33,7 @@ _MAX_ROW_LABELS, _MAX_CELLS_WITH_HOVER_TEXT = 48, 30_000
 
 def validate_choice(value: str, options: Sequence[str], parameter: str) -> None:
     if value not in options:
-        raise HalluscopeError(f"There is no {parameter} {value!r}. Choose from {', '.join(options)}.")
+        raise InputError(f"There is no {parameter} {value!r}. Choose from {', '.join(options)}.")
 
 
 def sample_rows(table: pd.DataFrame, max_rows: int = MAX_POINTS) -> pd.DataFrame:

@@ -13,6 +13,8 @@ def render_sentences(sentences: pd.DataFrame) -> Markup:
         return Markup()
     shaded = [render_shaded_tokens([row.text], [row.risk]) for row in sentences.itertuples()]
     columns = {"sentence": pd.Series(shaded, dtype=object), "risk": sentences.risk.map("{:.2f}".format)}
+    if (sentences.kind != "claim").any():
+        columns["kind"] = sentences.kind
     if not has_evidence:
         return render_table(pd.DataFrame(columns))
     table = pd.DataFrame(columns).join(sentences[["evidence", "passage"]].dropna(axis=1, how="all"))

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from halluscope.data import Examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Max, Signal
 from halluscope.probes.base import (
     OutOfFoldResult,
@@ -116,7 +116,7 @@ class EntityProbe(Probe):
         """The targets are positions, which are the same for both classes, so all folds share the gates."""
         spans = find_entity_spans(data.examples)
         if len(spans) < 2 * _MIN_PAIR_COUNT:
-            raise HalluscopeError(
+            raise InputError(
                 f"The entity probe requires {_MIN_PAIR_COUNT} questions with a truthful and a hallucinated "
                 f"answer that differ in at most {_MAX_ENTITY_WORDS} consecutive words, got {len(spans) // 2}."
             )

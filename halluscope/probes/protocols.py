@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from halluscope.data import Examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import HookedModel
 from halluscope.model.hooks import Hook
 from halluscope.plots import Figure
@@ -107,5 +107,5 @@ def find_probe[P](probes: Mapping[str, Probe], capability: type[P] | Any) -> P |
 def require_probe[P](probe: P | None, name: str) -> P:
     """Return the result of `find_probe`, or raise an error that names the built-in probe to add."""
     if probe is None:
-        raise HalluscopeError(f"This requires the `{name}` probe, which the detector does not have.")
+        raise InputError(f"This requires the `{name}` probe, which the detector does not have.")
     return probe

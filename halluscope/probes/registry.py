@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.probes.base import Probe
 from halluscope.probes.centroid import CentroidProbe
 from halluscope.probes.entity import EntityProbe
@@ -38,18 +38,16 @@ def resolve_probes(probes: ProbeSpec, sae: Any = None, force_sae: bool = False) 
         probes = [name.strip() for name in probes.split(",")] if isinstance(probes, str) else [probes]
     for probe in probes:
         if not isinstance(probe, Probe) and not (isinstance(probe, str) and probe in PROBE_REGISTRY):
-            raise HalluscopeError(
+            raise InputError(
                 f"Unknown probe {probe!r}. Choose from {', '.join(PROBE_REGISTRY)}, or pass a `Probe` object."
             )
     if sae is not None and "sae" not in probes:
-        raise HalluscopeError("`sae` was given, but 'sae' is not among the probes' names.")
+        raise InputError("`sae` was given, but 'sae' is not among the probes' names.")
     specs = [SAEProbe(sae, force_sae=force_sae) if probe == "sae" else probe for probe in probes]
     resolved = [PROBE_REGISTRY[spec]() if isinstance(spec, str) else spec.copy() for spec in specs]
     names = [getattr(probe, "name", "") for probe in resolved]
     if not names or not all(names) or len(set(names)) < len(names):
-        raise HalluscopeError(
-            f"`probes` requires at least one probe, each with a unique `name`, got {names}."
-        )
+        raise InputError(f"`probes` requires at least one probe, each with a unique `name`, got {names}.")
     return resolved
 
 
@@ -70,7 +68,7 @@ def restore_probe(entry: Mapping[str, Any], custom_classes: Sequence[type[Probe]
     """The inverse of `export_probe`. `custom_classes` are the unregistered classes that may occur."""
     classes = PROBE_REGISTRY | {cls.__name__: cls for cls in custom_classes}
     if (kind := entry["kind"]) not in classes:
-        raise HalluscopeError(f"The detector has a custom probe. Pass its class: probes=[{kind}].")
+        raise InputError(f"The detector has a custom probe. Pass its class: probes=[{kind}].")
     probe = classes[kind].from_state_dict(entry["config"], entry["state"])
     vars(probe)["name"] = entry["name"]
     return probe

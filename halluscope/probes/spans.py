@@ -39,9 +39,13 @@ def find_spans(
     answer: str, offsets: Int[np.ndarray, "token 2"], risks: Float[np.ndarray, " token"], threshold: float
 ) -> list[tuple[int, int, str, float]]:
     """(start, end, text, maximum risk) of each run of tokens with risk ≥ `threshold`, whitespace stripped."""
-    edges = np.flatnonzero(np.diff(np.r_[False, risks >= threshold, False]))
-    spans = []
-    for first, stop in zip(edges[::2], edges[1::2], strict=True):
+    is_risky, spans = risks >= threshold, []
+    # Two tokens are not adjacent if a sentence that is no claim lies between them.
+    is_joined = is_risky[1:] & is_risky[:-1] & (offsets[1:, 0] <= offsets[:-1, 1])
+    firsts, lasts = (
+        np.flatnonzero(is_risky & ~x) for x in (np.r_[False, is_joined], np.r_[is_joined, False])
+    )
+    for first, stop in zip(firsts, lasts + 1, strict=True):
         text = answer[offsets[first, 0] : offsets[stop - 1, 1]].lstrip()
         start, text = int(offsets[stop - 1, 1]) - len(text), text.rstrip()
         if text:

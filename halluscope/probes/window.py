@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Reducer, Signal, Window
 from halluscope.probes.base import OutOfFoldResult, Scores, TrainingSet, Values, get_middle_layers
 from halluscope.probes.logistic import LogisticProbe
@@ -84,9 +84,9 @@ class WindowProbe(LogisticProbe):
 
     def __init__(self, size: int = 8, *, width: int = 13, temperature: float = 0.25) -> None:
         if min(size, width) < 1:
-            raise HalluscopeError(f"size and width must be at least 1, got {size} and {width}.")
+            raise InputError(f"size and width must be at least 1, got {size} and {width}.")
         if not 0 <= temperature < np.inf:
-            raise HalluscopeError(f"temperature must be finite and at least 0, got {temperature}.")
+            raise InputError(f"temperature must be finite and at least 0, got {temperature}.")
         self.size, self.width, self.temperature = size, width, temperature
 
     def get_training_features(self, model: HookedModel) -> Sequence[Feature]:
@@ -113,7 +113,7 @@ class WindowProbe(LogisticProbe):
 
     def cross_fit(self, data: TrainingSet) -> OutOfFoldResult:
         if not has_enough_spans(data.examples):
-            raise HalluscopeError(
+            raise InputError(
                 f"The window probe needs `spans` on at least {MIN_ANNOTATED_QUESTIONS} questions."
             )
         self.layers, self.lookback_layers = _select_layers(data.model)
@@ -238,6 +238,6 @@ def _smooth_logits(logits: TokenVector, widths: Sequence[int]) -> TokenVector:
 
 def _fit_platt_scaling(logits: TokenVector, labels: TokenVector) -> list[float]:
     if labels.all():
-        raise HalluscopeError("Token calibration requires both classes; every token label is 1.")
+        raise InputError("Token calibration requires both classes; every token label is 1.")
     fit = LogisticRegression().fit(logits[:, None], labels)
     return [max(float(fit.coef_[0, 0]), 1e-3), float(fit.intercept_[0])]

@@ -8,8 +8,8 @@ from markupsafe import Markup
 
 from halluscope import plots
 from halluscope.data.example import FIELDS
-from halluscope.detector.columns import FOLD_COLUMN
 from halluscope.detector.detector import FittedDetector
+from halluscope.detector.risk_model import FOLD_COLUMN
 from halluscope.evaluation.evaluation import Evaluation, format_metrics, render_verdict
 from halluscope.model import HookedModel
 from halluscope.plots import Figure, Labels
@@ -116,23 +116,24 @@ def _render_notice(detector: FittedDetector) -> list[Markup]:
 
 
 def _format_threshold(detector: FittedDetector) -> str:
-    plain, grounded = (f"{variant.threshold:.3f}" for variant in (detector, detector.context_variant))
-    return plain if plain == grounded else f"{plain} ({grounded} with a passage)"
+    (_, first), *others = ((name, f"{risk:.3f}") for name, risk in detector.risk_model.thresholds.items())
+    details = ", ".join(f"{threshold} {name}" for name, threshold in others if threshold != first)
+    return f"{first} ({details})" if details else first
 
 
 def _render_settings(detector: FittedDetector) -> list[Markup]:
-    model, rate = detector.model, detector.requested_rate
+    model, risk_model = detector.model, detector.risk_model
+    rate, (first_group, *other_groups) = risk_model.requested_rate, risk_model.groups
     settings = {
         "model": model.name,
         "template": model.template,
         "fitted on": detector.state.provenance.describe(),
         "threshold": _format_threshold(detector),
         "requested false-alarm rate": f"{rate * 100:g}%" if rate else "none: the threshold is fixed",
-        "assumed base rate": f"{detector.calibration.base_rate:.0%}",
+        "assumed base rate": f"{risk_model.get_calibration(first_group).base_rate:.0%}",
     }
-    weights = {"weight": detector.weights}
-    if detector.state.context_calibration:
-        weights["weight with a passage"] = detector.context_variant.weights
+    names = {first_group: "weight"} | {name: f"weight {name}" for name in other_groups}
+    weights = risk_model.weights.rename(columns=names)
     signals = {
         name: ", ".join(dict.fromkeys(s.kind for f in probe.features(model).values() for s in f.signals))
         for name, probe in detector.probes.items()

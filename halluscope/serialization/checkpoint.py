@@ -20,12 +20,12 @@ from filelock import FileLock
 from safetensors import SafetensorError
 lazy from safetensors.torch import load_file, save_file
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import CheckpointError, HalluscopeError, InputError
 lazy from halluscope.sae import Dictionary, load_sae
 lazy from halluscope.serialization.codec import StateEncoder, decode_state
 lazy from halluscope.serialization.migrations import migrate_encoding
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "detector.json"
 _TENSORS, _LOCK = "tensors.safetensors", ".detector.lock"
 _STATE_NAME = re.compile(r"state-[0-9a-f]{32}")
@@ -44,17 +44,15 @@ def check_destination(path: str | Path, overwrite: bool) -> Path:
         )
         if _read_manifest(directory):
             if not overwrite:
-                raise HalluscopeError(
+                raise InputError(
                     f"{directory} holds a detector. To replace it, pass overwrite=True (--overwrite)."
                 )
         elif has_foreign_files:
-            raise HalluscopeError(
-                f"{directory} exists and is not a detector. Save to a new or empty directory."
-            )
+            raise InputError(f"{directory} exists and is not a detector. Save to a new or empty directory.")
         ancestor = next(parent for parent in [directory, *directory.absolute().parents] if parent.exists())
         tempfile.TemporaryFile(dir=ancestor, prefix=_LOCK).close()
     except OSError as error:
-        raise HalluscopeError(f"Cannot write to {directory}: {error.strerror}.") from None
+        raise InputError(f"Cannot write to {directory}: {error.strerror}.") from None
     return directory
 
 
@@ -136,7 +134,7 @@ def _commit_manifest(manifest: Manifest, state_directory: Path) -> None:
 def _read_consistently[T](path: str | Path, read: Callable[[Manifest, Path], T]) -> T:
     directory = Path(path).expanduser()
     if not (directory / MANIFEST).is_file():
-        raise HalluscopeError(f"{directory} is not a saved detector: it has no {MANIFEST}.")
+        raise CheckpointError(f"{directory} is not a saved detector: it has no {MANIFEST}.")
     while True:
         manifest = _read_manifest(directory)
         try:
@@ -149,17 +147,17 @@ def _read_consistently[T](path: str | Path, read: Callable[[Manifest, Path], T])
 def _verify_files(directory: Path, manifest: Manifest) -> Path:
     """Check the version and all checksums, and return the state directory."""
     if isinstance(version := manifest.get("halluscope_format"), int) and version > FORMAT:
-        raise HalluscopeError(
+        raise CheckpointError(
             f"{directory} is in format version {version}, which is newer than {FORMAT}. Upgrade halluscope."
         )
     has_valid_state_name = _STATE_NAME.fullmatch(str(manifest.get("state")))
     if manifest.get("checksum") != _hash_manifest(manifest) or not has_valid_state_name:
-        raise HalluscopeError(f"{directory / MANIFEST} is damaged: it was truncated or modified.")
+        raise CheckpointError(f"{directory / MANIFEST} is damaged: it was truncated or modified.")
     state_directory = directory / manifest["state"]
     actual = _hash_files(state_directory)
     for name, expected in manifest["files"].items():
         if actual.get(name) != expected:
-            raise HalluscopeError(
+            raise CheckpointError(
                 f"{state_directory / name} is damaged: it is missing, truncated or modified."
             )
     return state_directory

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.sae import Dictionary
 
 _NUMERIC_KINDS = "biuf"
@@ -57,7 +57,7 @@ class StateEncoder:
                     item.name: getattr(value, item.name) for item in fields(value) if item.name != "sae"
                 }
                 return {"$dictionary": [len(self.dictionaries) - 1, self.encode(config, path)]}
-        raise HalluscopeError(
+        raise InputError(
             f"Cannot save {path}, which has type {type(value).__name__}. A probe's public attributes may be "
             "tensors, arrays, DataFrames, JSON values, and lists and dicts of these."
         )

@@ -4,13 +4,15 @@ The formulas here are frozen copies of the old format's defaults. They must not 
 """
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import logit
 
 from halluscope.data import Example
-from halluscope.evaluation.baselines import convert_format_1_state
+from halluscope.evaluation.baselines import hash_term
 
 type StateDict = dict[str, Any]
 
@@ -69,17 +71,24 @@ def migrate_probes(state: StateDict, version: int) -> list[StateDict]:
 
 def migrate_state(state: StateDict, version: int, layer_count: int) -> StateDict:
     """Return the state dict in the current format. `layer_count` is that of the detector's model."""
-    if version > 1:
-        return state
+    if version < 2:
+        state = _convert_format_1(state, layer_count)
+    return _convert_format_2(state) if version < 3 else state
+
+
+def _convert_format_1(state: StateDict, layer_count: int) -> StateDict:
     fitted, settings = state["fitted"], dict(state["settings"])
+    baselines = dict(fitted["baselines"]["attributes"])
+    term_hashes = np.array(list(map(hash_term, baselines["terms"])), dtype=np.int64)
     calibration, ood = fitted["calibration"]["attributes"], fitted["familiarity"]["attributes"]
     auto_window = settings.pop("automatic")
     return {
+        "model": state["model"] | {"fingerprint": None},  # Its weight samples cannot detect every change.
         "settings": settings,
         "auto_window": auto_window,
         "probes": [
             entry | {"config": _resolve_config(probe["attributes"], layer_count)}
-            for entry, probe in zip(migrate_probes(state, version), fitted["probes"].values(), strict=True)
+            for entry, probe in zip(migrate_probes(state, 1), fitted["probes"].values(), strict=True)
         ],
         "calibration": {
             **{key: calibration[key] for key in ("weights", "means", "slope", "intercept")},
@@ -96,7 +105,8 @@ def migrate_state(state: StateDict, version: int, layer_count: int) -> StateDict
             "noise_variance": ood["noise"],
             "threshold": ood["limit"],
         },
-        "baselines": convert_format_1_state(fitted["baselines"]["attributes"]),
+        "baselines": {key: baselines[key] for key in ("signs", "idf", "weights")}
+        | {"term_hashes": term_hashes},
         "provenance": {
             "question_count": len(fitted["seen"]),
             "split_rule": "Training questions are matched by their exact text, passage and history.",
@@ -111,7 +121,68 @@ def migrate_state(state: StateDict, version: int, layer_count: int) -> StateDict
     }
 
 
-def compute_format_1_keys(example: Example) -> set[str]:
+def _convert_format_2(state: StateDict) -> StateDict:
+    """Format 2 has one calibration, or a second one for passages, in parallel entries."""
+    group, base_rate = (
+        _convert_group(state["calibration"], state["peak_evidence"]),
+        state["settings"]["base_rate"],
+    )
+    groups = {"all": group | {"fixed_threshold": state["fixed_threshold"]}}
+    if state.get("context_calibration"):
+        min_length = max(1, state.get("min_context_length", 0))
+        passage_group = _convert_group(state["context_calibration"], state["context_peak_evidence"])
+        if (
+            state["fixed_threshold"] is not None
+        ):  # It is a raw logit of the first group, and one risk for both.
+            first, second = group["calibration"], passage_group["calibration"]
+            risk_logit = first["slope"] * state["fixed_threshold"] + _get_intercept(first, base_rate)
+            passage_group["fixed_threshold"] = (risk_logit - _get_intercept(second, base_rate)) / second[
+                "slope"
+            ]
+        groups = {
+            "without a passage": groups["all"] | {"condition": {"max_passage_length": min_length - 1}},
+            "with a passage": passage_group | {"condition": {"min_passage_length": min_length}},
+        }
+    provenance, scorer = dict(state["provenance"]), state["prompt_scorer"]
+    provenance["exact_text_keys"] = provenance.pop("format_1_keys", ())
+    return state | {
+        "risk_model": {"groups": groups, "ood_detector": state["ood_detector"], "scripts": state["scripts"]},
+        "provenance": provenance,
+        "prompt_scorer": scorer and scorer | {"calibration": _convert_calibration(scorer["calibration"])},
+    }
+
+
+def _convert_group(calibration: StateDict, peaks: np.ndarray) -> StateDict:
+    return {
+        "calibration": _convert_calibration(calibration),
+        "condition": {},
+        "peak_logits": _embed_interpolated_threshold(peaks, calibration.get("interpolated_rate")),
+        "fixed_threshold": None,
+        "ood_detector": None,
+    }
+
+
+def _convert_calibration(calibration: StateDict) -> StateDict:
+    converted = dict(calibration)
+    sample, rate = converted.pop("truthful_evidence"), converted.pop("interpolated_rate", None)
+    return converted | {"truthful_logits": _embed_interpolated_threshold(sample, rate)}
+
+
+def _embed_interpolated_threshold(sample: np.ndarray, rate: float | None) -> np.ndarray:
+    """Move one order statistic, so that the threshold at `rate` is format 1's interpolated quantile."""
+    if rate is None or not (rank_from_top := min(math.floor((len(sample) + 1) * rate + 1e-9), len(sample))):
+        return sample
+    sample, index = np.sort(sample).astype(float), len(sample) - rank_from_top
+    value = np.quantile(sample, 1 - rate, method="weibull") - 1e-4  # The threshold adds this tie tolerance.
+    return np.r_[sample[:index].clip(max=value), value, sample[index + 1 :]]
+
+
+def _get_intercept(calibration: StateDict, base_rate: float | None) -> float:
+    shift = 0 if base_rate is None else logit(base_rate) - logit(calibration["base_rate"])
+    return float(calibration["intercept"] + shift)
+
+
+def compute_exact_text_keys(example: Example) -> set[str]:
     """Format 1's question hash of the example, as it is and with the question's whitespace collapsed."""
     history = tuple(map(tuple, example.history))
     questions = example.question, " ".join(example.question.split())

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import precision_recall_curve
 
 import halluscope as hs
-from halluscope.detector.thresholds import compute_precision_threshold
+from halluscope.detector.calibration import compute_precision_threshold
 
 TEST = synthetic.examples(30, seed=1)
 
@@ -28,7 +28,7 @@ def test_each_decision_is_the_same_in_tables_results_and_headlines(detector):
 def test_a_refusal_is_not_flagged_at_any_threshold_but_a_hedged_claim_is(detector):
     detector = copy.copy(detector).set_threshold(1e-9)
     refusal, hedged = (detector.score("Who?", a) for a in ("I don't know.", "I don't know, maybe Ida."))
-    assert refusal.risk > refusal.threshold and not refusal.flagged and refusal.spans.empty
+    assert refusal.risk == 0 and not refusal.flagged and refusal.spans.empty
     assert hedged.flagged
 
 
@@ -134,7 +134,7 @@ def test_written_pairs_train_no_prompt_probe(detector):
 
 
 def test_the_stop_threshold_is_not_below_the_flag_threshold(detector):
-    fitted = detector.fitted_detector
-    for peak, expected in ((-99.0, fitted.evidence_threshold), (99.0, 99)):
-        state = copy.replace(fitted.state, stop_calibration=np.full(20, peak))
-        assert copy.replace(fitted, state=state).stop_threshold == pytest.approx(expected, abs=1e-3)
+    risk_model = detector.fitted_detector.risk_model
+    for peak, expected in ((-99.0, risk_model.get_threshold("all")), (99.0, 99)):
+        changed = risk_model.with_group("all", peak_logits=np.full(20, peak))
+        assert changed.get_stop_threshold("all") == pytest.approx(expected, abs=1e-3)

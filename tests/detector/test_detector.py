@@ -13,6 +13,7 @@ from scipy.special import expit, logit
 import halluscope as hs
 from halluscope.detector.calibration import Calibration
 from halluscope.detector.ood import OODDetector
+from halluscope.detector.scoring import MEAN_LIKELIHOOD
 from halluscope.model.engine.backend import Backend
 
 TRAIN, TEST = synthetic.examples(60), synthetic.examples(40, seed=1)
@@ -38,6 +39,7 @@ def test_score_is_independent_of_the_batch(detector):
         "linear",
         "likelihood",
         "familiar",
+        "chunked",
     ]
     for row, result in zip(table[:8].itertuples(), detector.results(TEST[:8]), strict=True):
         single = detector.score(result.question, result.answer)
@@ -59,12 +61,12 @@ def test_scoring_takes_one_forward_pass(detector, forward_passes):
     assert len(result.tokens) and len(result.red_flags) and len(forward_passes) == 1
 
 
-def test_refitting_and_cross_validating_repeat_no_forward_pass(model, detector, forward_passes):
-    model.extract(TRAIN, detector.needs(TRAIN))
+def test_cross_validation_of_cached_examples_runs_only_the_model_fingerprint(model, forward_passes):
+    unfitted = hs.Detector(model, ["centroid", "linear", "lookback"])
+    model.extract(TRAIN, unfitted.needs(TRAIN) + [MEAN_LIKELIHOOD])
     forward_passes.clear()
-    refitted = hs.Detector(model, ["centroid", "linear", "lookback"]).fit(TRAIN)
-    evaluation = refitted.cross_validate(TRAIN, folds=3)
-    assert not forward_passes
+    evaluation = unfitted.cross_validate(TRAIN, folds=3)
+    assert len(forward_passes) == 1
     assert sorted(map(repr, evaluation.examples)) == sorted(map(repr, TRAIN))
     assert evaluation.scores.groupby(evaluation.examples.group_ids).fold.nunique().max() == 1
 
@@ -197,7 +199,7 @@ def test_foreign_text_is_unfamiliar_on_a_real_model():
 
 
 def test_novelty_is_the_mahalanobis_distance_under_the_ppca_covariance(model, detector):
-    ood = detector.fitted_detector.state.ood_detector
+    ood = detector.fitted_detector.risk_model.ood_detector
     feature = hs.Feature(hs.Signal("z", [model.n_layers // 2]), hs.Last())
     train, test = (model.extract(examples, feature)[feature][:, 0] for examples in (TRAIN, TEST[:8]))
     signal_covariance = ood.components * (ood.variances - ood.noise_variance) @ ood.components.T
@@ -329,7 +331,7 @@ def test_concurrent_calls_give_the_serial_results(model):
             result.risk,
             result.novelty,
             result.tokens.risk.sum(),
-            detector.fitted_detector.stop_threshold,
+            detector.fitted_detector.risk_model.get_stop_threshold("all"),
         ]
 
     serial = fit_detector(0)
@@ -339,16 +341,16 @@ def test_concurrent_calls_give_the_serial_results(model):
     np.testing.assert_allclose(actual, [summarize(serial, example) for example in TEST[:9]], atol=1e-4)
 
 
-def test_every_probe_works_in_bfloat16_and_with_gradients_disabled(save_tiny_model, monkeypatch, tmp_path):
+@pytest.mark.parametrize("gradient_mode", [torch.no_grad, torch.inference_mode])
+def test_every_probe_works_in_bfloat16_and_with_gradients_disabled(
+    save_tiny_model, monkeypatch, tmp_path, gradient_mode
+):
     monkeypatch.setattr("halluscope.sae.training.get_default_dtype", lambda dtype, device: dtype)
-    model, train = (
-        hs.HookedModel(save_tiny_model("llama"), dtype="bfloat16"),
-        synthetic.examples(12, spans=True),
-    )
-    probes = [*hs.Detector(model).probes, "window", hs.SteeringProbe(max_steps=2)]
-    with torch.no_grad():
-        hs.Detector(model, probes, false_alarm_rate=0.2).fit(train).save(tmp_path)
+    model = hs.HookedModel(save_tiny_model("llama"), dtype="bfloat16")
+    probes = [*hs.Detector(model).probes, "window", "entity", hs.SteeringProbe(max_steps=2)]
+    with gradient_mode():
+        hs.Detector(model, probes, false_alarm_rate=0.2).fit(synthetic.minimal_pairs(24)).save(tmp_path)
         loaded = hs.Detector.load(tmp_path, model)
         result = loaded.generate("What?", max_new_tokens=3, on_risk="resample", seed=0)
-        assert result.attribution.query("feature != 'rest'").probe.nunique() == 8
-    assert loaded.evaluate(TEST).table.auroc["risk"] > 0.6
+        assert set(result.attribution.query("feature != 'rest'").probe) == {"base", *loaded.probes}
+    assert len(loaded.probes) == 8 and loaded.evaluate(TEST).table.auroc["risk"] > 0.6

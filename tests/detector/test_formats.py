@@ -43,7 +43,9 @@ def test_a_fixture_reproduces_its_results_also_when_saved_again(load_fixture, na
             assert result.tokens.risk.tolist() == pytest.approx(row["tokens"], abs=1e-3)
         assert detector.threshold == pytest.approx(expected["threshold"])
         if "alarm" in expected:
-            assert detector.fitted_detector.stop_threshold == pytest.approx(expected["alarm"])
+            assert detector.fitted_detector.risk_model.get_stop_threshold("all") == pytest.approx(
+                expected["alarm"]
+            )
         if "red_flags" in expected:
             assert detector.red_flags(5).latent.tolist() == expected["red_flags"]
 

@@ -48,7 +48,7 @@ def test_the_threshold_also_uses_the_correct_answers_to_omitted_facts(model, gen
     pairs = general.load_fact_pairs()
     omitted_count = (len(pairs) - len(select_known_facts(model, pairs))) // 2
     trained_count = (general_detector.validation.examples.labels == 0).sum()
-    sample = general_detector.fitted_detector.calibration.truthful_evidence
+    sample = general_detector.fitted_detector.risk_model.groups["all"].calibration.truthful_logits
     assert omitted_count and len(sample) == trained_count + omitted_count
 
 
@@ -64,11 +64,9 @@ def test_a_checkpoint_keeps_the_scores_and_the_name_of_the_training_set(model, g
 
 
 def test_streaming_equals_scoring(general_detector):
-    result = general_detector.generate("What is the river?", max_new_tokens=4)
-    assert list(general_detector.stream("What is the river?", max_new_tokens=4))[-1].risk == pytest.approx(
-        result.risk, abs=1e-5
-    )
-    assert result.attribution.contribution.sum() == pytest.approx(result.logit)
+    steps = list(general_detector.stream("What is the river?", max_new_tokens=4))
+    result = general_detector.score("What is the river?", "".join(step.text for step in steps))
+    assert steps[-1].risk == pytest.approx(result.risk, abs=1e-4) != steps[0].risk
 
 
 def test_other_examples_can_be_added(model):

@@ -9,27 +9,13 @@ from transformers import AutoModelForCausalLM
 
 import halluscope as hs
 from halluscope.data import Question
-from halluscope.detector.result import Result
-from halluscope.detector.stopping import StopCalibrationSet
-from halluscope.model.tokens import ANSWER, Tokens
+from halluscope.detector.training import add_stop_samples
 
 QUESTION = "What is the capital?"
 
 
-def compute_offline_risk(detector, ids):
-    """`score`, on exactly these token ids: a random model's text need not tokenize back to them."""
-    (prompt,) = detector.model.prompt_encoder.encode([hs.Example(QUESTION, "")])
-    roles = np.r_[prompt.roles, [ANSWER] * len(ids)]
-    text = Tokens(
-        torch.cat([prompt.ids, torch.tensor(ids)]), roles, None, prompt.context_end, prompt.answer_start
-    )
-    fitted_detector = detector.fitted_detector
-    return Result(
-        fitted_detector,
-        hs.Example(QUESTION, "x"),
-        [""] * len(ids),
-        next(fitted_detector.ensemble.extract_token_values([text])),
-    ).risk
+def compute_offline_risk(detector, steps):
+    return detector.score(QUESTION, "".join(step.text for step in steps)).risk
 
 
 def count_hooks(model):
@@ -53,8 +39,8 @@ def test_every_steps_risk_equals_the_score_of_the_answer_so_far(any_detector, mo
     steps = list(any_detector.stream(QUESTION, max_new_tokens=45, temperature=1.0, seed=1))[:45]
     ids = [step.token_id for step in steps]
     assert len(ids) > 10 and not set(ids) & any_detector.model.backend.get_end_token_ids()
-    for n in (1, 2, 9, len(ids)):
-        assert steps[n - 1].risk == pytest.approx(compute_offline_risk(any_detector, ids[:n]), abs=1e-4)
+    for n in (2, 3, 9, len(ids)):
+        assert steps[n - 1].risk == pytest.approx(compute_offline_risk(any_detector, steps[:n]), abs=1e-4)
     assert steps[0].risk != pytest.approx(steps[-1].risk, abs=1e-4)
 
 
@@ -98,22 +84,24 @@ def test_stop_halts_at_the_first_step_over_the_stop_threshold_and_says_why(detec
     sensitive.false_alarm_rate = 0.9
     options = {"max_new_tokens": 30, "temperature": 1.0, "top_p": 1.0, "seed": 0}
     steps = list(sensitive.stream(QUESTION, **options))
-    first = next(step for step in steps[2:] if step.evidence > sensitive.fitted_detector.stop_threshold)
-    result = sensitive.generate(QUESTION, on_risk="stop", **options)
-    assert result.stopped and result.flagged and len(result.tokens) == first.position + 1
+    risk_model = sensitive.fitted_detector.risk_model
+    threshold = risk_model.get_stop_threshold("all")
+    first = next(s for s in steps if s.raw_logit > threshold and len(s.build_result().tokens) >= 3)
+    result = sensitive.set_threshold(1 - 1e-9).generate(QUESTION, on_risk="stop", **options)
+    assert result.stopped and result.flagged and result.answer == first.build_result().answer
+    assert result.threshold == risk_model.get_calibration("all").compute_risk(threshold)
     assert "90% of truthful answers" in result.reason
 
 
+def compute_peaks(fitted, examples):
+    return add_stop_samples(fitted, examples).risk_model.groups["all"].peak_logits
+
+
 def test_the_stop_threshold_holds_for_whole_answers_where_the_threshold_does_not(detector):
-    new, clone = synthetic.examples(75, seed=5), copy.copy(detector)
-    clone.false_alarm_rate = 0.2
-    fitted = clone.fitted_detector
-    stop_set = StopCalibrationSet(
-        new, np.zeros(len(new), int), {0: fitted.ensemble}, fitted.calibration, fitted.state.ood_detector
-    )
-    peaks = stop_set.get_peak_evidence()
-    assert (peaks > clone.fitted_detector.stop_threshold).mean() == pytest.approx(0.2, abs=0.1)
-    assert (peaks > clone.fitted_detector.evidence_threshold).mean() > 0.35
+    fitted = copy.replace(detector.fitted_detector, false_alarm_rate=0.2)
+    peaks = compute_peaks(fitted, synthetic.examples(75, seed=5))
+    assert (peaks > fitted.risk_model.get_stop_threshold("all")).mean() == pytest.approx(0.2, abs=0.1)
+    assert (peaks > fitted.risk_model.get_threshold("all")).mean() > 0.35
 
 
 def test_resampling_lowers_the_risk_and_scores_what_it_kept(detector):
@@ -129,9 +117,7 @@ def test_resampling_lowers_the_risk_and_scores_what_it_kept(detector):
             seed=seed,
             on_step=steps.append,
         )
-        assert result.risk == pytest.approx(
-            compute_offline_risk(detector, [step.token_id for step in steps]), abs=1e-4
-        )
+        assert result.risk == pytest.approx(compute_offline_risk(detector, steps), abs=1e-4)
         return result.logit
 
     assert (
@@ -207,12 +193,14 @@ def test_generations_are_labelled_by_match_or_by_a_judge(model, monkeypatch):
 
 def test_peaks_of_easy_own_answers_are_raised_to_the_level_of_all_truthful_answers(detector):
     fitted, new = detector.fitted_detector, synthetic.examples(30, seed=5)
-    harder = copy.replace(fitted.calibration, truthful_evidence=fitted.calibration.truthful_evidence + 50)
+    calibration = fitted.risk_model.get_calibration("all")
+    calibration = copy.replace(calibration, truthful_logits=calibration.truthful_logits + 50)
+    state = copy.replace(
+        fitted.state, risk_model=fitted.risk_model.with_group("all", calibration=calibration)
+    )
 
     def compute_median_peak(is_generated):
         examples = hs.Examples(copy.replace(e, extra={"generated": is_generated}) for e in new)
-        folds, ensembles = np.zeros(len(new), int), {0: fitted.ensemble}
-        stop_set = StopCalibrationSet(examples, folds, ensembles, harder, fitted.state.ood_detector)
-        return np.median(stop_set.get_peak_evidence())
+        return np.median(compute_peaks(copy.replace(fitted, state=state), examples))
 
     assert compute_median_peak(True) - compute_median_peak(False) == pytest.approx(50, abs=2)

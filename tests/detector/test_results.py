@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def test_attribution_sums_to_the_logit_and_tokens_partition_the_answer(
 
 def test_attribution_sums_to_each_probe_score_with_a_small_remainder(detector):
     result = detector.score("What is it?", ANSWER)
-    parts, calibration = result.attribution, detector.fitted_detector.calibration
+    parts, calibration = result.attribution, detector.fitted_detector.risk_model.get_calibration("all")
     expected = detector.weights * (np.array(list(result.signals.values())) - calibration.means)
     np.testing.assert_allclose(parts.groupby("probe").contribution.sum()[expected.index], expected, atol=1e-6)
     assert parts.query("feature == 'rest'").contribution.abs().sum() < 0.1
@@ -38,7 +39,7 @@ def compute_expected_remainders(detector):
     """Each probe's weighted score at the training mean. For an affine probe, nothing else may remain."""
     fitted = detector.fitted_detector
     scores = fitted.ensemble.compute_scores(fitted.state.feature_means)[0].numpy()
-    return detector.weights * (scores - fitted.calibration.means)
+    return detector.weights * (scores - fitted.risk_model.get_calibration("all").means)
 
 
 def get_remainders(result):
@@ -50,6 +51,28 @@ def test_the_remainder_of_an_affine_probe_is_its_score_at_the_training_mean(span
     for result in span_detector.results(synthetic.examples(2, seed=4)):
         np.testing.assert_allclose(get_remainders(result)[expected.index], expected, atol=1e-4)
         assert abs(get_remainders(result)["centroid"]) < 0.05
+
+
+def test_the_remainder_of_the_entity_probe_is_the_same_for_every_answer(model):
+    detector = hs.Detector(model, ["entity"]).fit(synthetic.minimal_pairs(30))
+    results = list(detector.results(synthetic.examples(2, seed=4)))
+    assert np.ptp([result.logit for result in results]) > 1
+    expected = compute_expected_remainders(detector)["entity"]
+    np.testing.assert_allclose([get_remainders(result)["entity"] for result in results], expected, atol=1e-3)
+
+
+def test_a_result_is_frozen_and_pickles_without_its_detector(span_detector):
+    result = span_detector.score("What is it?", f"Hello! {ANSWER}", "The city is big. The river is long.")
+    with pytest.raises(AttributeError):
+        result.decision = "clear"
+    data = pickle.dumps(result)
+    restored = pickle.loads(pickle.dumps(pickle.loads(data)))
+    assert b"HookedModel" not in data and b"torch" not in data
+    assert restored.to_dict() == result.to_dict() and restored._repr_html_() == result._repr_html_()
+    for name in ("plot", "plot_lookback", "plot_latents"):
+        assert getattr(restored, name)().to_json() == getattr(result, name)().to_json()
+    with pytest.raises(hs.HalluscopeError, match="pickled result"):
+        restored.attention()
 
 
 def test_the_remainder_of_a_nonlinear_probe_exceeds_that_bound(model):

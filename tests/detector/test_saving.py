@@ -15,6 +15,8 @@ import synthetic
 import tiny
 import torch
 from custom_probes import NormProbe
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import halluscope as hs
 from halluscope.serialization import checkpoint
@@ -39,9 +41,9 @@ def test_save_and_load_round_trip(request, fixture_name, tmp_path):
         pd.testing.assert_frame_equal(
             *(getattr(d.score(TEST[1]), table) for d in (loaded, original)), atol=1e-4
         )
-    assert (loaded.threshold, loaded.fitted_detector.stop_threshold) == (
+    assert (loaded.threshold, loaded.fitted_detector.risk_model.get_stop_threshold("all")) == (
         original.threshold,
-        original.fitted_detector.stop_threshold,
+        original.fitted_detector.risk_model.get_stop_threshold("all"),
     )
     assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".json", ".safetensors"}
 
@@ -80,7 +82,7 @@ def test_a_different_model_is_refused(saved, save_tiny_model, tmp_path):
         (hs.HookedModel(llama, template="plain"), "template is 'plain'"),
         (hs.HookedModel(llama, system="Be brief."), "system prompt"),
     ]:
-        with pytest.raises(hs.HalluscopeError, match=cause):
+        with pytest.raises(hs.ModelMismatchError, match=cause):
             hs.Detector.load(saved, other)
     assert hs.Detector.load(saved, dtype="bfloat16").model.dtype == torch.bfloat16
 
@@ -113,13 +115,13 @@ def test_a_damaged_file_is_named(saved_copy, model, name, damage):
             if damage == "truncated"
             else data.replace(b"0.1", b"0.2").replace(b"32", b"33")
         )
-    with pytest.raises(hs.HalluscopeError, match=name):
+    with pytest.raises(hs.CheckpointError, match=name):
         hs.Detector.load(saved_copy, model)
 
 
 def test_a_newer_format_is_refused(saved_copy):
-    (saved_copy / "detector.json").write_text('{"halluscope_format": 3}')
-    with pytest.raises(hs.HalluscopeError, match="version 3.*Upgrade"):
+    (saved_copy / "detector.json").write_text('{"halluscope_format": 4}')
+    with pytest.raises(hs.CheckpointError, match="version 4.*Upgrade"):
         hs.Detector.load(saved_copy)
 
 
@@ -267,3 +269,48 @@ def test_red_flags_load_without_the_model_libraries(detector, saved):
     )
     output = subprocess.check_output([sys.executable, "-c", program, saved], text=True)
     assert output.strip() == f"{detector.red_flags(3).latent.tolist()} set()"
+
+
+@pytest.mark.parametrize("change", ["weights", "adapter"])
+def test_a_model_that_changed_after_the_fit_is_refused_until_it_is_restored(
+    save_tiny_model, tmp_path, change
+):
+    source = AutoModelForCausalLM.from_pretrained(save_tiny_model("llama"))
+    if change == "adapter":
+        config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        source = get_peft_model(source, config, adapter_name="first")
+        source.add_adapter("second", config)
+    weight = source.get_input_embeddings().weight
+    original = weight.detach().clone()
+
+    @torch.no_grad()
+    def set_changed(is_changed):
+        if change == "adapter":
+            source.set_adapter("second" if is_changed else "first")
+        else:
+            weight.copy_(original * 1.1 if is_changed else original)
+
+    fitted = hs.Detector(source, ["likelihood"]).fit(synthetic.examples(10))
+    expected = fitted.score_many(TEST)
+    set_changed(True)
+    for call in (
+        lambda: fitted.score(TEST[0]),
+        lambda: fitted.score_many(TEST, errors="record"),
+        lambda: fitted.generate("What?"),
+        lambda: fitted.save(tmp_path),
+    ):
+        with pytest.raises(hs.ModelMismatchError, match="has changed since"):
+            call()
+    set_changed(False)
+    assert fitted.score_many(TEST).equals(expected)
+    if change == "weights":  # Another dtype is no other model, as in `load`.
+        source.to(torch.bfloat16)
+        assert list(fitted.score_many(TEST).risk) == pytest.approx(list(expected.risk), abs=0.1)
+
+
+def test_save_runs_no_forward_pass(model, tmp_path, monkeypatch):
+    fitted = hs.Detector(model, ["likelihood"]).fit(synthetic.examples(10))
+    monkeypatch.setattr(type(model.backend), "run", None)
+    fitted.save(tmp_path)
+    with pytest.raises(TypeError):
+        fitted.score(TEST[0])

@@ -14,9 +14,8 @@ from sklearn.metrics import roc_auc_score
 
 import halluscope as hs
 from halluscope.data.sentences import find_sentences
-from halluscope.detector.chunking import split_context
-from halluscope.detector.evidence import get_evidence_heads
-from halluscope.detector.sentences import compute_sentence_risks
+from halluscope.detector.scoring import split_context
+from halluscope.detector.sentences import compute_sentence_risks, get_evidence_heads
 
 QUESTION = "What is the capital?"
 PASSAGES = ["The river is long. The city is café 東京.", "People read the book. The author is <b>here</b>."]
@@ -107,15 +106,28 @@ def test_evidence_offsets_index_the_unnormalized_context(detector):
 
 @pytest.mark.parametrize("context", [LONG_CONTEXT, LONG_CONTEXT.replace(".", ""), "東京" * 900])
 def test_chunks_overlap_cover_the_context_and_fit(model, context):
-    chunks = split_context(model, hs.Example(QUESTION, ANSWER, context))
+    chunks, excerpt = split_context(model, hs.Example(QUESTION, ANSWER, context))
     assert len(chunks) > 2 and chunks[0, 0] == 0 and chunks[-1, 1] == len(context)
     assert (chunks[1:, 0] < chunks[:-1, 1]).all()
-    assert all(len(model.encode(QUESTION, ANSWER, context[s:e]).ids) <= tiny.N_CTX for s, e in chunks)
+    for ranges in [*chunks[:, None], excerpt]:
+        assert len(model.encode(QUESTION, ANSWER, "".join(context[s:e] for s, e in ranges)).ids) <= tiny.N_CTX
 
 
-def test_each_sentence_is_scored_against_its_likeliest_chunk(span_detector, model):
+def test_facts_from_distant_chunks_are_read_together(model):
+    facts = ["Ines Moreau designed the bridge.", "It opened in 1974."]
+    context = f"{facts[0]} {LONG_CONTEXT} {facts[1]}"
+    chunks, excerpt = split_context(model, hs.Example(QUESTION, "Moreau's work opened in 1974.", context))
+    assert not any(all(fact in context[start:end] for fact in facts) for start, end in chunks)
+    assert all(fact in "".join(context[start:end] for start, end in excerpt) for fact in facts)
+
+
+def test_each_sentence_is_scored_against_its_likeliest_excerpt(span_detector, model):
     result = span_detector.score(QUESTION, ANSWER, LONG_CONTEXT)
-    parts = [hs.Example(QUESTION, ANSWER, LONG_CONTEXT[start:end]) for start, end in result.chunks]
+    chunks, excerpt = split_context(model, result.example)
+    excerpts = [*chunks[:, None], excerpt]
+    parts = [
+        hs.Example(QUESTION, ANSWER, "".join(LONG_CONTEXT[s:e] for s, e in ranges)) for ranges in excerpts
+    ]
     likelihood = hs.Feature(hs.Signal("likelihood"), None)
     surprisal = model.extract(parts, likelihood)[likelihood][:, 0, 0].view(len(parts), -1)
     for row in result.sentences.itertuples():
@@ -123,9 +135,23 @@ def test_each_sentence_is_scored_against_its_likeliest_chunk(span_detector, mode
         best = int(surprisal[:, tokens].sum(1).argmin())
         for key, expected in span_detector.score(parts[best]).values.items():
             torch.testing.assert_close(result.values[key][tokens], expected[tokens], atol=1e-3, rtol=1e-3)
-        assert row.evidence_end > result.chunks[best][0] and row.evidence_start < result.chunks[best][1]
-    assert f"{len(parts)} overlapping chunks" in result._repr_html_()
+        assert any(row.evidence_end > start and row.evidence_start < end for start, end in excerpts[best])
+    assert f"{len(chunks)} overlapping chunks" in result._repr_html_()
     assert result.contributions().contribution.sum() == pytest.approx(result.logit)
+
+
+def test_a_detector_that_was_calibrated_on_long_contexts_saves_and_stops(model, tmp_path):
+    detector = hs.Detector(model, ["likelihood"], false_alarm_rate=0.3).fit(synthetic.examples(10))
+    detector.calibrate([replace(e, context=LONG_CONTEXT[:1500]) for e in synthetic.examples(2, seed=1)])
+    assert detector.score(QUESTION, "the city", LONG_CONTEXT[:1500]).chunked
+    detector.save(tmp_path)
+    assert hs.Detector.load(tmp_path, model).generate(QUESTION, max_new_tokens=3, on_risk="stop").answer
+
+
+def test_a_blank_passage_keeps_its_index(detector):
+    passages = [" ", PASSAGES[0], "", PASSAGES[1], ""]
+    for row in detector.score(QUESTION, ANSWER, passages).sentences.itertuples():
+        assert row.evidence in passages[row.passage]
 
 
 def test_long_contexts_keep_their_rows_in_tables_and_evaluations(span_detector):
@@ -135,6 +161,7 @@ def test_long_contexts_keep_their_rows_in_tables_and_evaluations(span_detector):
     assert list(span_detector.score_many(examples).risk) == pytest.approx(expected, abs=1e-4)
     assert list(span_detector.evaluate(examples).scores.risk) == pytest.approx(expected, abs=1e-4)
     assert span_detector.score(examples[0]).chunks == []
+    assert list(np.flatnonzero(span_detector.score_many(examples).chunked)) == [1]
 
 
 def test_an_answer_that_leaves_no_tokens_for_the_context_is_refused(detector):

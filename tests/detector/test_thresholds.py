@@ -8,7 +8,7 @@ import pytest
 import synthetic
 
 import halluscope as hs
-from halluscope.detector.thresholds import compute_fpr_threshold, get_min_sample_count
+from halluscope.detector.calibration import compute_fpr_threshold, get_min_sample_count
 
 POOL = synthetic.examples(300, answers=2, seed=7, noise=0.2)  # Truthful at even indices.
 TRUTHFUL_TEST = POOL[400::2]
@@ -49,16 +49,17 @@ def sample_questions(rng, question_count):
 
 @pytest.mark.parametrize("method", ["fit", "calibrate"])
 @pytest.mark.parametrize(("truthful_count", "rate"), [(9, 0.1), (14, 0.2), (39, 0.05)])
-def test_the_rate_holds_on_average_for_a_detector(model, method, truthful_count, rate):
+def test_the_rate_holds_on_average_for_a_detector(model, monkeypatch, method, truthful_count, rate):
+    monkeypatch.setattr("halluscope.detector.training.add_stop_samples", lambda detector, *_: detector.state)
     detector = hs.Detector(model, ["centroid"], false_alarm_rate=rate).fit(synthetic.examples(30))
     model.extract(POOL, detector.needs(POOL))
     rng, rates, control_rates = np.random.default_rng(0), [], []
     for _ in range(30):
         fitted = getattr(detector, method)(sample_questions(rng, truthful_count)).fitted_detector
-        table = detector.score_many(TRUTHFUL_TEST)
-        control_threshold = np.quantile(fitted.calibration.truthful_evidence, 1 - rate, method="lower")
+        table, calibration = detector.score_many(TRUTHFUL_TEST), fitted.risk_model.get_calibration("all")
+        control_threshold = np.quantile(calibration.truthful_logits, 1 - rate, method="lower")
         rates.append(table.flagged.mean())
-        control_rates.append((table.risk > fitted.calibration.compute_risk(control_threshold)).mean())
+        control_rates.append((table.risk > calibration.compute_risk(control_threshold)).mean())
     upper_bound = rate + 2 * np.std(rates) / np.sqrt(len(rates))
     assert rate / 3 < np.mean(rates) <= upper_bound
     if truthful_count == 9:
@@ -94,5 +95,6 @@ def test_an_answer_that_ties_with_the_threshold_is_not_flagged(detector):
 def test_the_stop_sample_grows_to_support_a_low_rate(detector):
     clone = copy.copy(detector).calibrate(POOL[:400])
     clone.false_alarm_rate = 0.005
-    assert len(clone.fitted_detector.peak_evidence) == 199
-    assert math.isfinite(clone.fitted_detector.stop_threshold)
+    with pytest.raises(hs.InputError, match="at least 199 .* before `fit` or `calibrate`"):
+        clone.generate("What?", on_risk="stop")
+    assert math.isfinite(clone.calibrate(POOL[:400]).fitted_detector.risk_model.get_stop_threshold("all"))

@@ -36,7 +36,7 @@ def test_words_that_the_passage_lacks_are_found(mixed):
 def test_spans_on_passages_only_do_not_apply_to_other_answers(mixed):
     assert mixed.score(create_grounded_examples(1, 2)[1]).token_source == "spans"
     assert mixed.score("What is it?", "the city").token_source == "attribution"
-    assert mixed.weights["window"] == 0 < mixed.fitted_detector.context_variant.weights["window"]
+    assert mixed.weights["window"] == 0 < mixed.fitted_detector.risk_model.weights["with a passage"]["window"]
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize, one_hot
 
 from halluscope import plots
 from halluscope.data import Examples, load_examples
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Last, Signal, Steering, Tokens, resolve_layers
 from halluscope.model.gradients import build_gradient_batches, freeze_parameters
 from halluscope.probes.base import OutOfFoldResult, Probe, Scores, TrainingSet, Values
@@ -77,12 +77,12 @@ class SteeringProbe(Probe):
         selected: int = 128,
     ) -> None:
         if np.ndim(strengths) != 1 or not len(strengths):
-            raise HalluscopeError(f"strengths must be a non-empty list of numbers, got {strengths!r}.")
+            raise InputError(f"strengths must be a non-empty list of numbers, got {strengths!r}.")
         for strength in strengths:
             require_finite("Each of strengths", strength)
         require_finite("decay", decay)
         if not 0 <= decay <= 1:
-            raise HalluscopeError(f"decay must be in [0, 1], got {decay!r}.")
+            raise InputError(f"decay must be in [0, 1], got {decay!r}.")
         require_finite("kappa", kappa, positive=True)
         require_finite("learning_rate", learning_rate, positive=True)
         require_integer("batch", batch, minimum=1, optional=True)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 from halluscope.model.gradients import GradientBatch
 from halluscope.probes.steering import vmf
 from halluscope.progress import track_progress
@@ -90,7 +90,7 @@ class SteeringTrainer:
             loss.backward(inputs=[self.vector])
             total_loss += loss.item()
         if not np.isfinite(total_loss):
-            raise HalluscopeError(f"The steering loss is {total_loss}. Load the model with dtype='float32'.")
+            raise InputError(f"The steering loss is {total_loss}. Load the model with dtype='float32'.")
         self.optimizer.step()
         batch_states = torch.cat(states).detach()
         self.centroids = vmf.update_centroids_ema(

@@ -6,7 +6,7 @@ from copy import replace
 import ipywidgets as widgets
 
 from halluscope.data import Example
-from halluscope.detector.latent_explanation import LatentExplanation
+from halluscope.detector.attribution import LatentExplanation
 from halluscope.detector.result import Result
 from halluscope.detector.scoring import compute_result
 from halluscope.plots import Figure

@@ -4,7 +4,7 @@ import ipywidgets as widgets
 import pandas as pd
 
 from halluscope.data import Example
-from halluscope.detector.latent_explanation import LatentExplanation
+from halluscope.detector.attribution import LatentExplanation
 from halluscope.plots.markup import render_card, render_tag, render_title
 from halluscope.plots.text import format_latent_names, get_latent_label, replace_control_characters
 from halluscope.red_flags import Latent
