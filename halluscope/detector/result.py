@@ -129,7 +129,7 @@ class Result:
 
     @cached_property
     def tokens(self) -> pd.DataFrame:
-        """The claims' tokens: range in `answer`, risk and contribution, in total and by probe.
+        """Each claim token's range in `answer`, risk and contribution, in total and by probe.
 
         Without trained token risks, the token with the largest contribution has the answer's risk.
         """
