@@ -67,7 +67,7 @@ CONFIGS = {
     "bloom": {},  # ALiBi ignores position ids, so its prefixes cannot be shared
 }
 CONFIGS["qwen3_5_moe_text"] = {**CONFIGS["qwen3_5_text"], **_EXPERTS, "shared_expert_intermediate_size": 32}
-CONFIGS["gemma4_unified_text"] = {**_ALTERNATING, "global_head_dim": 16, "final_logit_softcapping": 5.0}
+TEXT_CONFIGS = CONFIGS | {"gemma4_unified_text": {**_ALTERNATING, "global_head_dim": 16}}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # A multimodal kind, with the kind of its text model and the rest of its configuration.
 MULTIMODAL = {
@@ -135,7 +135,7 @@ def save(kind: str, directory: str | Path, seed: int = 0, **settings) -> Path:
         if kind in MULTIMODAL:
             text_kind, others = MULTIMODAL[kind]
             text_config = AutoConfig.for_model(
-                text_kind, **shape | CONFIGS[text_kind] | {"pad_token_id": 2} | settings
+                text_kind, **shape | TEXT_CONFIGS[text_kind] | {"pad_token_id": 2} | settings
             )
             config = AutoConfig.for_model(kind, text_config=text_config.to_dict(), **others)
             model = AutoModelForImageTextToText.from_config(config)

@@ -121,7 +121,7 @@ def _select_dtype(config: Any, device: torch.device) -> torch.dtype | str:
     """Return the default dtype, or "auto" if only the weights have it and the device runs half precision."""
     if config.model_type == "gpt_neox":  # Pythia's attention scores exceed float16's range and precision
         return torch.float32
-    stored = config.get_text_config().dtype or config.dtype
+    stored = config.dtype or config.get_text_config().dtype
     if stored is None and get_default_dtype(torch.bfloat16, device) == torch.bfloat16:
         return "auto"
     return get_default_dtype(stored, device)

@@ -108,10 +108,14 @@ def test_pooled_features_are_means_over_the_answer(load_pair, kind):
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_inspect_gives_the_whole_activations_and_causal_patterns(load_pair, kind):
+@pytest.mark.parametrize(
+    "hooks", [[], [("blocks.1.attn.hook_pattern", lambda _: None)]], ids=["fused", "lens"]
+)
+def test_inspect_gives_the_whole_activations_and_causal_patterns(load_pair, kind, hooks):
     tiny.require_lens(kind)
     model, hf_model = load_pair(kind)
-    view = model.inspect(EXAMPLES[3].question, EXAMPLES[3].answer, EXAMPLES[3].context)
+    with model.edit(hooks):
+        view = model.inspect(EXAMPLES[3])
     expected = reference.compute_activations(hf_model, view.tokens.ids)
     assert compute_error(view.resid_post, expected["resid_post"][view.layers]) < 1e-4
     assert compute_error(view.pattern, expected["pattern"]) < 1e-4

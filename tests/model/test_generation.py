@@ -1,6 +1,7 @@
 """Generation gives the tokens of `transformers`, and computes each position once."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -160,3 +161,44 @@ def test_a_batch_of_questions_is_halved_until_it_fits_in_memory(fresh_model, mon
 
     monkeypatch.setattr(FusedRunner, "run", run_within_limit)
     assert generate_answers(fresh_model, QUESTIONS, 4, [Sampler()]) == expected
+
+
+def test_sampling_has_the_default_top_k_of_generate(load_pair):
+    hf_model, logits = load_pair("llama")[1], torch.linspace(1, 0, 400).repeat(2000, 1)
+    selector = TokenSelector(Sampler(1.0, seed=0), hf_model, 0, torch.device("cpu"))
+    assert set(selector.select(logits, np.zeros((2, 0), int), [])) == set(range(50))
+
+
+def test_logits_wait_for_another_threads_pass(fresh_model):
+    backend, final = fresh_model.backend, torch.ones(1, tiny.D_MODEL)
+    with ThreadPoolExecutor(2) as pool, backend.lock:
+        futures = [
+            pool.submit(backend.compute_logits, final, True),
+            pool.submit(backend.apply_logit_lens, final[0]),
+        ]
+        assert not wait(futures, timeout=0.2).done
+    assert all(future.result().isfinite().all() for future in futures)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_threads_generate_the_serial_answers(load_pair, kind):
+    def generate(question):
+        return generate_ids(load_pair(kind)[0], [question], 10)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(generate, QUESTIONS * 2)) == list(map(generate, QUESTIONS)) * 2
+
+
+def test_forced_tokens_have_the_extracted_signals_and_share_a_known_prefix(model, record_passes):
+    signal, (prompt,) = hs.Signal("resid_post"), model.encode_prompts(QUESTIONS[:1])
+    decoder, text = (
+        BatchDecoder(model, [prompt], 20, [signal]),
+        model.encode(QUESTIONS[0].question, "The city is Rome"),
+    )
+    ids, root = text.ids[text.answer_start :].tolist(), decoder.start(0, Sampler())
+    known = decoder.force_tokens([*ids[:2], 7], [root])
+    with record_passes() as shapes:
+        state = decoder.force_tokens(ids, [root, known])
+    feature = hs.Feature(signal, hs.Last())
+    assert shapes == [(1, len(ids) - 2)]
+    assert compute_error(decoder.gather(signal, [state]), model.read([text], [feature])[feature]) < 1e-4

@@ -1,6 +1,7 @@
 """`transformers` and PEFT objects, adapter directories and quantized models."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import synthetic
@@ -56,7 +57,7 @@ def test_the_users_model_and_tokenizer_stay_unchanged(save_tiny_model, kind):
     detector = hs.Detector(model, ["centroid", hs.SteeringProbe([1], [5.0], max_steps=2)]).fit(
         synthetic.examples(25)
     )
-    detector.generate("Who?", max_new_tokens=2), model.inspect("Who?", "Me.")
+    detector.generate("Who?", max_new_tokens=2), model.lens(ids)
     assert (describe(hf_model), tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token) == before
     assert torch.equal(hf_model.eval()(ids).logits, logits)
 
@@ -82,7 +83,8 @@ def test_an_adapters_effect_is_in_the_features_and_in_the_lens(save_tiny_model, 
     merged = add_lora(save_tiny_model(kind), kind).merge_and_unload()
     assert max(compute_signal_errors(model, merged, KINDS).values()) < 1e-4
     assert min(compute_signal_errors(model, load_pair(kind)[1], KINDS).values()) > 1e-3
-    view = model.inspect(EXAMPLES[0])
+    with model.edit([("blocks.1.attn.hook_pattern", lambda _: None)]):  # only the lens has this hook
+        view = model.inspect(EXAMPLES[0])
     assert (
         compute_error(view.resid_post, reference.compute_activations(merged, view.tokens.ids)["resid_post"])
         < 1e-4
@@ -166,3 +168,53 @@ def test_a_quantized_model_fits_saves_and_loads(save_tiny_model, tmp_path, kind)
     )
     with pytest.raises(hs.HalluscopeError, match="does not match"):
         hs.Detector.load(tmp_path, save_tiny_model(kind))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["lm_head", "embed_tokens"]}, {"trainable_token_indices": list(range(300))}],
+)
+def test_an_adapter_with_whole_modules_or_trained_tokens_is_followed(save_tiny_model, tmp_path, options):
+    config = LoraConfig(r=2, target_modules=["q_proj"], **options)
+    peft_model = get_peft_model(reference.load_model(save_tiny_model("llama")), config).eval()
+    peft_model.add_adapter("second", config)
+    for weight in peft_model.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(std=0.2, generator=torch.Generator().manual_seed(0))
+    model, merged = hs.HookedModel(peft_model), copy.deepcopy(peft_model).merge_and_unload()
+    peft_model.save_pretrained(tmp_path, selected_adapters=["default"])
+    for each in (model, hs.HookedModel(tmp_path)):
+        assert max(compute_signal_errors(each, merged, KINDS).values()) < 1e-4
+    with (
+        model.steer(torch.zeros(tiny.D_MODEL), 1),
+        model.edit([("blocks.1.attn.hook_pattern", lambda _: None)]),
+    ):
+        assert max(compute_signal_errors(model, merged, KINDS).values()) < 1e-4
+    digest = model.get_weights_digest()
+    peft_model.set_adapter("second")
+    assert model.get_weights_digest() != digest
+    assert min(compute_signal_errors(model, merged, KINDS).values()) > 1e-3
+
+
+def test_an_activated_lora_is_refused(save_tiny_model, tmp_path):
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[2])
+    peft_model = get_peft_model(reference.load_model(save_tiny_model("llama")), config)
+    peft_model.save_pretrained(tmp_path)
+    for source in (peft_model, tmp_path):
+        with pytest.raises(hs.HalluscopeError, match="activated LoRA"):
+            hs.HookedModel(source)
+
+
+def test_expert_weights_in_plain_attributes_are_shared_and_checksummed(save_tiny_model):
+    hf_model = reference.load_model(save_tiny_model("gpt_oss"))
+    blocks, scales = torch.zeros(2, 4, 4, dtype=torch.uint8)
+    experts = hf_model.model.layers[0].mlp.experts
+    experts.packed = SimpleNamespace(storage=SimpleNamespace(data=blocks))
+    experts.precision = SimpleNamespace(weight_scale=SimpleNamespace(storage=SimpleNamespace(data=scales)))
+    model = hs.HookedModel(hf_model)
+    copied, digests = model.backend.fused.blocks[0].mlp.experts, {model.get_weights_digest()}
+    assert copied.packed.storage.data is blocks and copied.precision.weight_scale.storage.data is scales
+    for tensor in (blocks, scales):
+        tensor[0, 1] = 1
+        digests.add(model.get_weights_digest())
+    assert len(digests) == 3

@@ -1,5 +1,6 @@
 """Names, directories, precision, placement, and models that the user already holds."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -11,13 +12,17 @@ import pytest
 import tiny
 import torch
 import transformer_lens
+import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 from model import reference
 from model.reference import EXAMPLES, compute_error, make_token_feature
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM
 
-from halluscope import HalluscopeError, HookedModel
+from halluscope import HalluscopeError, HookedModel, progress
+from halluscope.model.engine.attention import AttentionSettings, compute_pattern
 from halluscope.model.loading import get_default_dtype
 from halluscope.model.record import create_model_record, load_matching_model
 
@@ -56,6 +61,80 @@ def test_a_cpu_keeps_bfloat16_only_where_it_is_native(
     reference.load_model(save_tiny_model("llama")).to(checkpoint).save_pretrained(directory)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     assert HookedModel(directory, device="cpu").dtype == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "expected"),
+    [
+        ("gpt_oss", torch.bfloat16, torch.bfloat16),
+        ("qwen3_5", torch.bfloat16, torch.bfloat16),
+        ("gpt_oss", torch.float16, torch.float32),
+        ("gpt_neox", torch.bfloat16, torch.float32),
+    ],
+)
+def test_a_dtype_that_the_top_level_config_lacks_is_found(
+    save_tiny_model, tmp_path, monkeypatch, kind, stored, expected
+):
+    directory = shutil.copytree(save_tiny_model(kind), tmp_path / "model")
+    reference.load_model(directory).to(stored).save_pretrained(directory)
+    settings = json.loads((directory / "config.json").read_text())
+    settings.get("text_config", {})["dtype"] = settings.pop("dtype")
+    (directory / "config.json").write_text(json.dumps(settings))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert HookedModel(directory, device="cpu").dtype == expected
+
+
+def test_a_chat_template_that_only_the_processor_has_is_used(save_tiny_model, tmp_path):
+    directory = shutil.copytree(save_tiny_model("mistral3"), tmp_path / "model")
+    assert HookedModel(directory).template == "plain"
+    (directory / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHAT_TEMPLATE}))
+    model = HookedModel(directory)
+    assert model.tokenizer.decode(model.encode("Who?", "Me.").ids).endswith("assistant\nMe.")
+
+
+def test_a_window_that_the_architecture_ignores_is_ignored(tmp_path):
+    directory = tiny.save("llama", tmp_path, sliding_window=8)
+    errors = reference.compute_signal_errors(
+        HookedModel(directory), reference.load_model(directory), ["resid_post"]
+    )
+    assert errors["resid_post"] < 1e-4
+
+
+def test_loading_shows_only_our_progress_bars(save_tiny_model, monkeypatch):
+    directory, logging = save_tiny_model("llama"), transformers.utils.logging
+    bars, initialize = [], tqdm.__init__
+    monkeypatch.setattr(
+        tqdm, "__init__", lambda bar, *a, **k: bars.append((type(bar), k["desc"])) or initialize(bar, *a, **k)
+    )
+    logging.enable_progress_bar()
+    try:
+        HookedModel(directory)
+        assert not huggingface_hub.utils.are_progress_bars_disabled()
+    finally:
+        logging.disable_progress_bar()
+    assert bars == [(progress.ProgressBar, "Loading the model"), (progress.ProgressBar, "Loading weights")]
+
+
+def test_the_fused_norm_keeps_accelerates_hook(load_pair, monkeypatch):
+    hf_model, calls = copy.deepcopy(load_pair("llama")[1]), []
+
+    class RecordingHook(ModelHook):
+        def post_forward(self, module, output):
+            calls.append(module)
+            return output
+
+    add_hook_to_module(hf_model.model.norm, RecordingHook())
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.Parameter, "is_cuda", True)
+        model = HookedModel(hf_model)
+    assert compute_max_error(model, load_pair("llama")[0]) < 1e-4
+    assert set(calls) == {model.backend.fused.model.model.norm}
+
+
+def test_attention_sinks_move_to_the_device_of_the_scores():
+    states = torch.zeros(1, 2, 3, 4, device="meta")
+    settings = AttentionSettings(1.0, sinks=torch.zeros(2))
+    assert compute_pattern(states, states, states[:, :1, :, :3], settings).is_meta
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -139,7 +218,7 @@ def test_loading_a_multimodal_checkpoint_starts_no_installer(save_tiny_model, mo
     monkeypatch.setattr(
         subprocess.Popen, "__init__", lambda self, command, *_, **__: commands.append(command)
     )
-    assert HookedModel(save_tiny_model(kind), device="cpu").inspect("Who?", "Me.").resid_post.isfinite().all()
+    assert HookedModel(save_tiny_model(kind), device="cpu").lens(torch.tensor([[10, 11]])).isfinite().all()
     assert commands == []
 
 

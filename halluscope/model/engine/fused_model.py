@@ -20,7 +20,7 @@ from halluscope.model.weight_sharing import copy_sharing_weights
 # compare every one with plain `transformers`.
 FUSED_MODEL_TYPES = {
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
-    *("gemma4_unified", "gemma4_unified_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("gemma4_unified", "qwen3_5_moe", "qwen3_5_moe_text"),
     *("gpt2", "gpt_neox", "gpt_oss", "llama", "smollm3", "phi", "phi3"),
     *("ministral3", "mistral", "mistral3", "mixtral"),
     *("olmo", "olmo2", "olmo3", "olmoe"),
