@@ -85,7 +85,8 @@ class LabelledInputOptions(InputOptions):
                     f"--label-map takes one of WORD=hallucinated, WORD=truthful and WORD=none, got {pair!r}."
                 )
             label_map[word] = _LABELS[label.casefold()]
-        arguments = self.to_arguments() | {"label_means": self.label_means, "label_map": label_map}
+        arguments = self.to_arguments()
+        arguments |= {"label_means": self.label_means, "label_map": label_map}
         return load_examples(sources[0] if len(sources) == 1 else sources, **arguments)
 
 
