@@ -11,7 +11,7 @@ from halluscope.data.edits import find_names, sample_edit
 from halluscope.data.example import Example
 from halluscope.data.normalization import normalize_text
 from halluscope.data.sentences import find_sentences
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 _COPIED_COLUMN = "copied_from_context"
 _MAX_PASSAGE_LENGTH, _MIN_SENTENCE_LENGTH, _MAX_SENTENCE_LENGTH = 1500, 30, 300  # In characters.
@@ -33,14 +33,14 @@ def create_contradictions(documents: Iterable[str], *, pairs: int = 2, seed: int
     is_list = isinstance(documents, Iterable) and not (isinstance(documents, str) or is_table)
     texts = list(documents) if is_list else []
     if not is_list or not all(isinstance(text, str) for text in texts):
-        raise HalluscopeError("documents must be a list of texts, such as a table's column of passages.")
+        raise InputError("documents must be a list of texts, such as a table's column of passages.")
     if pairs < 1:
-        raise HalluscopeError(f"pairs must be at least 1, got {pairs}.")
+        raise InputError(f"pairs must be at least 1, got {pairs}.")
     passages = dict.fromkeys(*_split_passages(normalize_text(text)) for text in texts)
     rng, names = np.random.default_rng(seed), find_names("\n".join(passages))
     examples = Examples(*_create_pairs(passage, names, pairs, rng) for passage in passages)
     if not examples:
-        raise HalluscopeError(
+        raise InputError(
             f"The documents have no sentence of {_MIN_SENTENCE_LENGTH} to "
             f"{_MAX_SENTENCE_LENGTH} characters with a name, a number or a verb to negate."
         )

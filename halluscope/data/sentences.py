@@ -11,11 +11,16 @@ lazy from sentencex import get_sentence_boundaries
 Ranges = Int[np.ndarray, "range 2"]  # `[start, end)` character offsets
 
 # A line break before a lowercase letter is a hard wrap. Any other ends a heading or a list item.
-_LINE_END = re.compile(r"[\r\n](?!\s*[a-z])")
-_LIST_NUMBER = re.compile(r"\W*\d+\. *")
+_LINE_END = re.compile(r"[\r\n]\s*+(?P<wrapped>(?=[a-z]))?")
+_LIST_NUMBER = re.compile(r"\W*+\d++\.")
 _FIELD_SEPARATOR, _ENCLOSING_MARK = re.compile(r""", (?=["'{])"""), re.compile(r"""["'“”()\[\]{}]""")
 _MAX_SENTENCE_LENGTH = 400
-_WORD = re.compile(r"\w")
+_WORD, _NON_SPACE = re.compile(r"\w"), re.compile(r"\S")
+# The segmenter ends a sentence before its closing emphasis, and before an emoji that belongs to it.
+_SENTENCE_SUFFIX = re.compile(
+    r"(?<!\s)(?:[*_~]++(?!\w))?(?: ?[\u200d\ufe0f\u263a\u2764\U0001f300-\U0001faff])*+"
+)
+_WINDOW_LENGTH = 20_000  # The segmenter is quadratic in the number of quotations that it receives.
 
 
 def find_sentences(text: str, boundaries: Sequence[int] = ()) -> Ranges:
@@ -25,28 +30,44 @@ def find_sentences(text: str, boundaries: Sequence[int] = ()) -> Ranges:
         text: The text to split.
         boundaries: Offsets that no sentence crosses, such as the start of each passage.
     """
-    edges = {0, len(text), *boundaries, *(match.end() for match in _LINE_END.finditer(text))}
+    line_ends = (match.start() + 1 for match in _LINE_END.finditer(text) if match["wrapped"] is None)
     ranges = []
-    for offset, line_end in pairwise(sorted(edges)):
+    for offset, line_end in pairwise(sorted({0, len(text), *boundaries, *line_ends})):
         start = offset
-        for end in _find_sentence_ends(text[offset:line_end], offset):
+        for segment_end in _find_sentence_ends(text[offset:line_end], offset):
+            end = start + len(text[start:segment_end].rstrip())
+            if suffix := _SENTENCE_SUFFIX.match(text, end, line_end):
+                end = suffix.end()
             content = text[start:end]
-            if end < line_end and _LIST_NUMBER.fullmatch(content):
+            if _LIST_NUMBER.fullmatch(content) and _NON_SPACE.search(text, end, line_end):
                 continue
             if _WORD.search(content):
-                ranges.append((end - len(content.lstrip()), start + len(content.rstrip())))
-            start = end
+                ranges.append((end - len(content.lstrip()), end))
+            start = max(end, segment_end)
     return np.array(ranges, dtype=np.int64).reshape(-1, 2)
 
 
 def _find_sentence_ends(line: str, offset: int) -> Iterator[int]:
     """The segmenter keeps a quotation or a JSON record whole, so a long one is segmented again, unquoted."""
-    for sentence in get_sentence_boundaries("en", line):
-        parts, start = [sentence], offset
-        if len(sentence["text"]) > _MAX_SENTENCE_LENGTH:
-            unquoted = _ENCLOSING_MARK.sub(" ", _FIELD_SEPARATOR.sub("\n\n", sentence["text"]))
-            parts, start = get_sentence_boundaries("en", unquoted), offset + sentence["start_index"]
-        yield from (start + part["end_index"] for part in parts)
+    for start, end in pairwise([0, *_segment_text(line)]):
+        if end - start > _MAX_SENTENCE_LENGTH:
+            unquoted = _ENCLOSING_MARK.sub(" ", _FIELD_SEPARATOR.sub("\n\n", line[start:end]))
+            yield from (offset + start + part_end for part_end in _segment_text(unquoted))
+        else:
+            yield offset + end
+
+
+def _segment_text(text: str) -> Iterator[int]:
+    """Yield the segmenter's sentence ends. Each window starts at the previous one's last sentence."""
+    start = 0
+    while start < len(text):
+        window = text[start : start + _WINDOW_LENGTH]
+        ends = [start + sentence["end_index"] for sentence in get_sentence_boundaries("en", window)]
+        if start + len(window) == len(text):
+            yield from [*ends[:-1], len(text)]
+            return
+        yield from ends[:-1]
+        start = max([start + _WINDOW_LENGTH // 2, *ends[:-1]])
 
 
 def find_answer_sentences(answer: str, offsets: Ranges) -> Ranges:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 lazy from scipy import sparse
 
 from halluscope.data.example import LinkKeys
-from halluscope.errors import HalluscopeError
+from halluscope.errors import InputError
 
 type Ids = NDArray[np.int64]
 type Labels = NDArray[np.float64]
@@ -116,13 +116,13 @@ def assign_stratified_groups(group_ids: Ids, labels: Labels, shares: Sequence[fl
     """Assign each row to a part, so that groups stay whole and each part gets its share of each class."""
     sizes = np.bincount(group_ids)
     if len(sizes) < len(shares):
-        raise HalluscopeError(
+        raise InputError(
             f"Too few questions: {len(shares)} parts need at least {len(shares)} independent questions, "
             f"and these {len(group_ids)} examples have {len(sizes)}. Rows that share a question, a "
             "passage or a group count as one."
         )
     if not isinstance(seed, int | np.integer) or seed < 0:
-        raise HalluscopeError(f"seed must be a non-negative integer, got {seed!r}.")
+        raise InputError(f"seed must be a non-negative integer, got {seed!r}.")
     class_shares = np.zeros((len(sizes), 3))  # Columns: truthful, hallucinated, unlabelled.
     np.add.at(class_shares, (group_ids, np.nan_to_num(labels, nan=2).astype(int)), 1)
     class_shares /= np.maximum(class_shares.sum(axis=0), 1)
