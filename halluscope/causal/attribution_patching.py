@@ -229,8 +229,8 @@ def _tabulate_latents(dictionaries: Sequence[Dictionary], result: ActivationGrad
     rows, tables = np.unique(np.concatenate(result.text_rows)), []
     for dictionary in dictionaries:
         effects = -_compute_row_contributions(dictionary, result, rows).sum(0)
-        columns = {"dictionary": dictionary.name, "latent": dictionary.latent_indices, "effect": effects}
-        tables.append(pd.DataFrame(columns)[effects != 0])
+        table = dictionary.labels.assign(dictionary=dictionary.name, effect=effects)
+        tables.append(table.loc[effects != 0, ["dictionary", *dictionary.labels, "effect"]])
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, "part", format_latent_names(table.to_dict("records")))
     return table

@@ -186,9 +186,9 @@ def _score_with_sentences(detector: Detector, examples: list[Any]) -> list[Row]:
 
 
 def _format_result(result: Result) -> Row:
-    values = vars(result) | result.signals
-    sentences = json.loads(result.sentences.to_json(orient="records"))
-    return {name: values[name] for name in get_score_columns(result.signals)} | {_SENTENCES_COLUMN: sentences}
+    names, signals = get_score_columns(result.signals), result.signals
+    row = {name: signals[name] if name in signals else getattr(result, name) for name in names}
+    return row | {_SENTENCES_COLUMN: json.loads(result.sentences.to_json(orient="records"))}
 
 
 def _select_user_columns(row: Row, result: Row, result_columns: Collection[str]) -> Row:

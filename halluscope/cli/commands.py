@@ -24,6 +24,7 @@ lazy from halluscope.data.io.files import read_documents, read_text
 lazy from halluscope.detector.detector import check_rates
 lazy from halluscope.detector.monitor import Step, check_generation_options
 lazy from halluscope.detector.persistence import load_red_flags
+lazy from halluscope.plots.text import format_latent_names
 lazy from halluscope.probes import resolve_probes
 lazy from halluscope.serialization.checkpoint import check_checkpoint, check_destination
 
@@ -242,11 +243,9 @@ def main() -> None:
 
 
 def _format_red_flags(flags: pd.DataFrame) -> str:
-    table = flags[["dictionary", "latent", "effect", "q_value", "auroc"]].assign(
-        shortcut=flags.explained_by,
-        top_tokens=flags.top_tokens.map(lambda tokens: " ".join(map(repr, tokens))),
-    )
-    return table.to_string(index=False, float_format="{:.3g}".format) if len(table) else "None."
+    table = flags[["label_score", "effect", "q_value", "auroc"]].assign(shortcut=flags.explained_by)
+    table.insert(0, "latent", format_latent_names(flags.to_dict("records")))
+    return table.to_string(index=False, float_format="{:.3g}".format, na_rep="") if len(table) else "None."
 
 
 def _print_token(step: Step) -> None:

@@ -116,9 +116,9 @@ class NewDetectorOptions(DeviceOptions):
         str | None, Option(help="A Hugging Face id or a directory.  [default: SmolLM2-360M-Instruct]")
     ] = None
     probes: Annotated[str | None, Option(help='Comma-separated probe names, or "all".')] = None
-    sae: Annotated[list[str] | None, Option(help="A SAE-Lens directory or RELEASE:ID. May be repeated.")] = (
-        None
-    )
+    sae: Annotated[
+        list[str] | None, Option(help='"general", a SAE-Lens directory or RELEASE:ID. May be repeated.')
+    ] = None
     template: Annotated[str | None, Option(help='"chat", "plain" or a format string.')] = None
 
     def create_detector(self, cache: Path | None, **settings: Any) -> Detector:

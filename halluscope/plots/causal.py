@@ -14,7 +14,14 @@ from halluscope.plots.panels import (
 )
 from halluscope.plots.point_labels import build_point_labels
 from halluscope.plots.style import BLACK, GRAY, HALLUCINATED_COLOR, SERIES_COLORS, TRUTHFUL_COLOR
-from halluscope.plots.text import Labels, escape_text, format_latent_names, get_latent_label, truncate_line
+from halluscope.plots.text import (
+    NAME_COLUMNS,
+    Labels,
+    escape_text,
+    format_latent_name,
+    format_latent_names,
+    truncate_line,
+)
 
 _LABELS_PER_RANKING = 3
 _METRIC_TITLES = {
@@ -62,10 +69,7 @@ def plot_causal_scatter(
         horizontal_lines=[0],
     )
     named = table.loc[correlated[:_LABELS_PER_RANKING].union(causal[:_LABELS_PER_RANKING])]
-    texts = [
-        truncate_line(get_latent_label(row, labels) or f"#{row['latent']}", 24)
-        for row in named.to_dict("records")
-    ]
+    texts = [truncate_line(format_latent_name(row, labels), 24) for row in named.to_dict("records")]
     drawn = pd.concat(rows for _, rows, _ in groups)
     points, anchors = (rows[["effect", "causal_effect"]].to_numpy(float) for rows in (drawn, named))
     panel.traces += build_point_labels(panel, points, anchors, texts)
@@ -131,10 +135,10 @@ def plot_replication(table: pd.DataFrame, title: str, labels: Labels | None = No
     names, kinds, estimates = [], [], []
     records = table.to_dict("records")
     for name, row in zip(format_latent_names(records, labels), records, strict=True):
-        has_match = "match_latent" in row
-        names += [name, f"#{row['match_latent']}, r = {row['correlation']:z.2f}" if has_match else ""]
+        match = {key.removeprefix("match_"): row[key] for key in row if key.startswith("match_")}
+        names += [name, f"r = {row['correlation']:z.2f}: {format_latent_name(match)}" if match else ""]
         kinds += ["original", "replicated" if row["replicated"] else "not replicated"]
-        prefixes = "", "match_" if has_match else "new_"
+        prefixes = "", "match_" if match else "new_"
         estimates += [[row[prefix + column] for column in ("effect", "low", "high")] for prefix in prefixes]
     intervals = pd.DataFrame(estimates, columns=range(3))
     panel = build_interval_panel(
@@ -145,7 +149,7 @@ def plot_replication(table: pd.DataFrame, title: str, labels: Labels | None = No
 
 
 def _format_names(rows: pd.DataFrame, labels: Labels | None) -> list[str]:
-    records = rows[["dictionary", "latent", "top_tokens"]].to_dict("records")
+    records = rows.filter(NAME_COLUMNS).to_dict("records")
     return list(map(escape_text, format_latent_names(records, labels)))
 
 

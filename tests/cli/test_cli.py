@@ -196,6 +196,17 @@ def test_a_consistent_edit_of_a_decision_is_kept_and_the_output_resumes(run_cli,
     assert all(list(row) == list(rows[1]) for row in others)
 
 
+@pytest.mark.parametrize("options", [[], ["--sentences"]])
+def test_score_marks_chunked_rows_and_rescoring_replaces_the_mark(run_cli, saved, tmp_path, options):
+    contexts = ["The river.", "The river is in the city. " * 200]
+    rows = [{"question": "Who?", "answer": "The city.", "context": context} for context in contexts]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    assert run_cli("score", saved, tmp_path / "in.json", "--out", tmp_path / "out.csv", *options)[0] == 0
+    assert pd.read_csv(tmp_path / "out.csv").chunked.tolist() == [False, True]
+    rescored = parse_json_lines(run_cli("score", saved, tmp_path / "out.csv")[1])
+    assert [row["chunked"] for row in rescored] == [False, True] and "original" not in str(rescored)
+
+
 def test_score_reads_standard_input_as_it_reads_a_file(run_cli, saved, data, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data.read_bytes())))
     status, out, _ = run_cli("score", saved, "-")
@@ -346,7 +357,7 @@ def test_fit_without_data_names_the_general_set_and_leads_with_held_out_domains(
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv"])
 def test_score_writes_sentences_and_a_later_run_drops_them(run_cli, saved, detector, tmp_path, suffix):
-    row = {"question": "Who?", "answer": "The city. The book.", "context": ["The river.", "The author."]}
+    row = {"question": "Who?", "answer": "The city. The book.", "context": ["", "The river.", "The author."]}
     (tmp_path / "in.jsonl").write_text(f"{json.dumps(row | {'answer': ''})}\n{json.dumps(row)}\n")
     output_path = tmp_path / f"out.{suffix}"
     assert run_cli("score", saved, tmp_path / "in.jsonl", "--sentences", "--out", output_path)[0] == 1
@@ -358,6 +369,7 @@ def test_score_writes_sentences_and_a_later_run_drops_them(run_cli, saved, detec
     assert [(s["evidence"], s["passage"]) for s in sentences] == list(
         zip(expected.evidence, expected.passage, strict=True)
     )
+    assert all(row["context"][s["passage"]] == s["evidence"] for s in sentences)
     assert "sentences" not in parse_json_lines(run_cli("score", saved, output_path)[1])[1]
 
 

@@ -37,7 +37,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
     suffix = (Path(path.stem) if is_compressed else path).suffix.lower()
     if suffix not in _TEXT_READERS and (is_compressed or suffix not in _BINARY_READERS):
         raise InputError(
-            f"Cannot tell how to read {path.name}. Save it as one of "
+            f"{path.name} has an unsupported suffix. Save it as one of "
             f"{', '.join([*_TEXT_READERS, *_BINARY_READERS])}. "
             f"A text file may be compressed as {', '.join(_OPENERS)}."
         )
