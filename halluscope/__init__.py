@@ -24,7 +24,7 @@ lazy from halluscope.probes import (
     WindowProbe,
 )
 lazy from halluscope.probes.dictionaries import train_sae
-lazy from halluscope.red_flags import match_latents, rank_latents
+lazy from halluscope.red_flags import describe_latents, match_latents, rank_latents
 lazy from halluscope.sae import pretrained_releases
 
 __all__ = [
@@ -57,6 +57,7 @@ __all__ = [
     "compare_evaluations",
     "compute_attribution",
     "create_contradictions",
+    "describe_latents",
     "label_generations",
     "load_examples",
     "load_questions",

@@ -66,7 +66,8 @@ class Detector:
         model: A `HookedModel`, or the first argument of its constructor.
         probes: Names, `Probe` objects or "all". Unless probes are listed, data with spans adds `window`,
             and the general set adds `window` and `entity`.
-        sae: Dictionaries for the `sae` probe, as in `rank_latents`. By default one is trained.
+        sae: Dictionaries for the `sae` probe, as in `rank_latents`. The default is "general" if the model
+            has it, and else one that is trained on the training answers.
         force_sae: Use a dictionary even if it fails the reconstruction check.
         false_alarm_rate: The maximum expected fraction of truthful answers that are flagged, or stopped.
         base_rate: The expected fraction of hallucinations in deployment. The default is that of training.

@@ -94,7 +94,11 @@ def attribute_logit(
 
 
 def aggregate_contributions(
-    attribution: pd.DataFrame, by: str, k: int | None, labels: Labels | None
+    attribution: pd.DataFrame,
+    by: str,
+    k: int | None,
+    labels: Labels | None,
+    latent_descriptions: pd.DataFrame,
 ) -> pd.DataFrame:
     """The base, the `k` largest groups by absolute contribution, and the sum of the others."""
     if by not in _GROUP_COLUMNS:
@@ -104,7 +108,7 @@ def aggregate_contributions(
     largest = sums.iloc[np.argsort(-sums.abs().to_numpy(), kind="stable")[:k]].reset_index()
     rows = largest.to_dict("records")
     if by == "latent":
-        names = format_latent_names(rows, labels)
+        names = format_latent_names(largest.merge(latent_descriptions, how="left").to_dict("records"), labels)
     elif by == "token":
         names = [f"{row['position']}: {format_token(row['token'])}" for row in rows]
     else:
@@ -236,6 +240,7 @@ def explain_latents(
             "contribution": by_token.sum(0),
         }
     ).sort_values("contribution", key=np.abs, ascending=False, kind="stable")
+    latents = latents.merge(dictionary.labels[["latent", "label", "supervised"]], how="left")
     latents.insert(0, "part", _format_parts(latents, None))
 
     base, latent_total = calibration.intercept, float(latents.contribution.sum())

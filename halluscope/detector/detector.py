@@ -23,7 +23,6 @@ from halluscope.model import HookedModel, Tokens
 from halluscope.model.record import compute_model_fingerprint, find_model_differences
 from halluscope.probes import Probe
 from halluscope.probes.protocols import (
-    FIRED_COLUMNS,
     ContextSpecific,
     LookbackSource,
     RedFlagSource,
@@ -33,6 +32,7 @@ from halluscope.probes.protocols import (
 )
 from halluscope.probes.registry import export_probe, restore_probe
 from halluscope.red_flags import Direction, Ranking
+from halluscope.red_flags.thresholds import FIRED_COLUMNS
 from halluscope.serialization.migrations import compute_exact_text_keys
 
 
@@ -258,13 +258,15 @@ class FittedDetector:
         claims = None if examples is None else select_claims(load_examples(examples))
         return require_probe(self.red_flag_probe, "sae").get_ranking(self.model, claims, self.seed)
 
-    def find_fired_red_flags(self, values: PerToken, pieces: Sequence[str]) -> pd.DataFrame:
-        """The active red flags, each with the text of its peak token. `pieces` are the tokens' texts."""
+    def find_fired_red_flags(
+        self, values: PerToken, pieces: Sequence[str], answer_length: int | None = None
+    ) -> pd.DataFrame:
+        """The unusually active red flags, each with its peak token. `pieces` are the tokens' texts."""
         if probe := self.red_flag_probe:
-            table = probe.find_fired_red_flags(select_probe_values(values, probe.name))
+            table = probe.find_fired_red_flags(select_probe_values(values, probe.name), answer_length)
         else:
             table = pd.DataFrame(columns=FIRED_COLUMNS)
-        table.insert(3, "token", [pieces[position] for position in table.position])
+        table.insert(4, "token", [pieces[position] for position in table.position])
         return table
 
 

@@ -28,6 +28,7 @@ OnRisk = Literal["flag", "stop", "resample", "abstain"]
 Pick = Literal["risk", "likelihood"]
 ABSTENTION = "I don't know."
 MIN_TOKENS_BEFORE_STOP = 3  # The stop threshold applies from this many tokens of claims, or at the end.
+_MIN_RED_FLAG_LENGTH = 32  # The answer's length is not known yet, and a short one has lower thresholds.
 _MAX_LOOKAHEAD_TOKENS = 32  # Generated after a stop, and discarded, to determine the sentence's kind.
 
 
@@ -71,8 +72,9 @@ class Step:
     @cached_property
     def red_flags(self) -> pd.DataFrame:
         """The red flags that fired on this token."""
-        table = self._detector.find_fired_red_flags(self.values, [self.text]).assign(position=self.position)
-        return table if self._is_in_claim else table[:0]
+        length = max(self.position + 1, _MIN_RED_FLAG_LENGTH)
+        table = self._detector.find_fired_red_flags(self.values, [self.text], length)
+        return table.assign(position=self.position) if self._is_in_claim else table[:0]
 
     def build_result(self, *, is_stopping: bool = False) -> Result:
         """The result of the answer so far, without a forward pass.

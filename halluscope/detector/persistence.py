@@ -23,7 +23,7 @@ from halluscope.progress import show_activity
 from halluscope.red_flags import Direction
 from halluscope.serialization.checkpoint import check_destination, load_checkpoint, save_checkpoint
 from halluscope.serialization.codec import hash_state
-from halluscope.serialization.migrations import migrate_probes, migrate_state
+from halluscope.serialization.migrations import migrate_model_record, migrate_probes, migrate_state
 
 _MODEL_LOCATION_KEYS = ("name", "path", "revision", "reloadable")
 
@@ -51,7 +51,7 @@ def load_detector(
 ) -> tuple[FittedDetector, bool]:
     """Return the detector on a matching model, and its `auto_window` setting."""
     version, checkpoint = load_checkpoint(path)
-    model = load_matching_model(checkpoint["model"], Path(path).expanduser(), model, options)
+    model = load_matching_model(migrate_model_record(checkpoint), Path(path).expanduser(), model, options)
     checkpoint = migrate_state(checkpoint, version, model.n_layers)
     state = DetectorState.from_state_dict(checkpoint, custom_classes)
     for probe in state.probes.values():

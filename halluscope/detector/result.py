@@ -31,7 +31,7 @@ from halluscope.model import Last
 from halluscope.model.view import AnswerAttention, AnswerSpan, Heads
 from halluscope.plots import Figure, Labels
 from halluscope.plots.sentences import render_sentences
-from halluscope.plots.text import format_latent_names, truncate_text
+from halluscope.plots.text import NAME_COLUMNS, format_latent_names, truncate_text
 from halluscope.probes.base import get_middle_layers
 from halluscope.probes.protocols import require_probe
 from halluscope.probes.spans import find_spans
@@ -45,7 +45,6 @@ _CHUNK_NOTE = (
     "The context exceeds the model's context length, so it was read in {} overlapping chunks, "
     "and each sentence was scored against the part that supports it best."
 )
-_MAX_Q_VALUE, _MIN_PERCENTILE = 0.05, 95  # A displayed red flag is significant, and unusually active.
 _LATENT_KEY = ["dictionary", "latent"]
 
 
@@ -146,7 +145,7 @@ class Result:
 
     @cached_property
     def sentences(self) -> pd.DataFrame:
-        """Each sentence's `[start, end)` range, text, kind and risk, and the context sentence that it drew on.
+        """Each sentence's `[start, end)` range, text, kind and risk, and the context sentence it drew on.
 
         `evidence_start` and `evidence_end` index `context`, and `passage` indexes a list of passages.
         Finding the evidence runs one forward pass.
@@ -174,7 +173,7 @@ class Result:
 
     @cached_property
     def red_flags(self) -> pd.DataFrame:
-        """The red flags that fired, by descending effect, each at its peak token."""
+        """The significant red flags that are unusually active, by descending effect, at their peak tokens."""
         table = self.detector.find_fired_red_flags(self.values, self.pieces)
         return table if self._has_claim else table[:0]
 
@@ -188,7 +187,7 @@ class Result:
             k: The number of groups to list, or None for all.
             labels: Display names of latents, by index or by (dictionary, index).
         """
-        return aggregate_contributions(self.attribution, by, k, labels)
+        return aggregate_contributions(self.attribution, by, k, labels, self._latent_descriptions)
 
     @cached_property
     def lookback(self) -> pd.DataFrame:
@@ -317,10 +316,11 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         names = [item.name for item in fields(self)]
         names += ["pieces", "attribution", "tokens", "sentences", "red_flags", "_offsets", "_has_claim"]
+        names += ["_latent_descriptions"]
         if self._source and self.detector.lookback_probe:
             names += ["lookback"]
         if self._source and self.detector.red_flag_probe:
-            names += ["latents", "_latent_descriptions"]
+            names += ["latents"]
         return vars(self) | {name: getattr(self, name) for name in names} | {"_source": None}
 
     def __repr__(self) -> str:
@@ -336,7 +336,6 @@ class Result:
             notes.append(self.reason)
         if self.chunks:
             notes.append(_CHUNK_NOTE.format(len(self.chunks)))
-        is_notable = (self.red_flags.q_value < _MAX_Q_VALUE) & (self.red_flags.percentile >= _MIN_PERCENTILE)
         return plots.render_answer(
             self.headline,
             self.question,
@@ -344,7 +343,7 @@ class Result:
             notes,
             self._warnings,
             self.contributions() if self._has_claim else None,
-            self.red_flags[is_notable],
+            self.red_flags,
             render_sentences(self.sentences),
         )
 
@@ -365,8 +364,8 @@ class Result:
 
     @cached_property
     def _latent_descriptions(self) -> pd.DataFrame:
-        ranking = require_probe(self.detector.red_flag_probe, "sae").table
-        return ranking.filter([*_LATENT_KEY, "top_tokens", "label"])
+        probe = self.detector.red_flag_probe
+        return probe.table.filter(NAME_COLUMNS) if probe else pd.DataFrame(columns=_LATENT_KEY)
 
     @property
     def _warnings(self) -> list[str]:

@@ -19,10 +19,6 @@ from halluscope.red_flags import Direction, Ranking
 
 type TokenValues = Mapping[str, Float[Tensor, "token *shape"]]  # one probe's features, before reduction
 
-# The columns of `RedFlagSource.find_fired_red_flags`.
-FIRED_COLUMNS = ["dictionary", "latent", "position", "activation", "percentile"]
-FIRED_COLUMNS += ["effect", "q_value", "shortcut", "top_tokens"]
-
 
 @runtime_checkable
 class TokenRiskSource(Protocol):
@@ -69,8 +65,8 @@ class RedFlagSource(Protocol):
     def get_ranking(self, model: HookedModel, examples: Any, seed: int) -> Ranking:
         """The ranking on `examples`, or on the training set if `examples` is None."""
 
-    def find_fired_red_flags(self, values: TokenValues) -> pd.DataFrame:
-        """One row for each active red flag, at its peak token, with `FIRED_COLUMNS`."""
+    def find_fired_red_flags(self, values: TokenValues, answer_length: int | None = None) -> pd.DataFrame:
+        """The `FIRED_COLUMNS` of each red flag that is unusually active for an answer of that token count."""
 
     def build_ablation_hooks(self, latents: Any) -> list[tuple[str, Hook]]:
         """Hooks that zero `latents`: indices, (dictionary, index) pairs or rows of the ranking."""

@@ -52,10 +52,18 @@ def migrate_encoding(manifest: StateDict, version: int) -> StateDict:
     }
 
 
+def migrate_model_record(state: StateDict) -> StateDict:
+    """Return the record of the detector's model, with the entries that earlier formats may lack."""
+    return {"prompt_version": 1, "reloadable": True, "path": None} | state["model"]
+
+
 def migrate_probes(state: StateDict, version: int) -> list[StateDict]:
     """Return the probe entries. Those of format 1 lack their layers, which depend on the model."""
-    if version > 1:
-        return state["probes"]
+    entries = state["probes"] if version > 1 else _convert_format_1_probes(state)
+    return entries if version > 2 else list(map(_convert_red_flags, entries))
+
+
+def _convert_format_1_probes(state: StateDict) -> list[StateDict]:
     entries = []
     for name, probe in state["fitted"]["probes"].items():
         renamed = _RENAMED_ATTRIBUTES.get(_detect_base_kind(probe["attributes"]), {})
@@ -88,7 +96,7 @@ def _convert_format_1(state: StateDict, layer_count: int) -> StateDict:
         "auto_window": auto_window,
         "probes": [
             entry | {"config": _resolve_config(probe["attributes"], layer_count)}
-            for entry, probe in zip(migrate_probes(state, 1), fitted["probes"].values(), strict=True)
+            for entry, probe in zip(_convert_format_1_probes(state), fitted["probes"].values(), strict=True)
         ],
         "calibration": {
             **{key: calibration[key] for key in ("weights", "means", "slope", "intercept")},
@@ -146,10 +154,31 @@ def _convert_format_2(state: StateDict) -> StateDict:
     provenance, scorer = dict(state["provenance"]), state["prompt_scorer"]
     provenance["exact_text_keys"] = provenance.pop("format_1_keys", ())
     return state | {
+        "probes": migrate_probes(state, 2),
         "risk_model": {"groups": groups, "ood_detector": state["ood_detector"], "scripts": state["scripts"]},
         "provenance": provenance,
         "prompt_scorer": scorer and scorer | {"calibration": _convert_calibration(scorer["calibration"])},
     }
+
+
+def _convert_red_flags(entry: StateDict) -> StateDict:
+    """Format 2 has no latent labels, and checks every answer for insignificant red flags too."""
+    state = entry["state"]
+    if "monitored_flags" not in state:
+        return entry
+    flags, defaults = state["monitored_flags"], {"label": "", "label_score": np.nan, "supervised": False}
+    labels = [f"the tokens {', '.join(map(repr, tokens[:3]))}" for tokens in flags.top_tokens]
+    is_significant = flags.q_value.to_numpy() < 0.05
+    quantiles = state["truthful_quantiles"][:, is_significant]
+    converted = {
+        "table": state["table"].assign(**defaults, specific_to=""),
+        "monitored_flags": flags.assign(**defaults | {"label": labels})[is_significant].reset_index(
+            drop=True
+        ),
+        "truthful_quantiles": quantiles,
+        "activation_thresholds": quantiles[-3:-2].numpy(),  # About the 99th percentile, for every length.
+    }
+    return entry | {"state": state | converted}
 
 
 def _convert_group(calibration: StateDict, peaks: np.ndarray) -> StateDict:

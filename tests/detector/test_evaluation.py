@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
 import halluscope as hs
 from halluscope.evaluation import metrics
-from halluscope.evaluation.baselines import BASELINES, Baselines, convert_format_1_state
+from halluscope.evaluation.baselines import BASELINES, Baselines, hash_term
 from halluscope.probes.spans import get_character_labels
 
 TRAIN, TEST = synthetic.examples(60), synthetic.examples(40, seed=1)
@@ -129,23 +129,18 @@ def test_reliability_bins_have_equal_width(detector):
 
 def test_baseline_state_restores_the_scores_and_contains_no_text():
     baselines = Baselines.fit(TRAIN, TRAIN.group_ids % 3)
-    state = baselines.state_dict()
-    assert Baselines.from_state_dict(state).score(TEST).equals(baselines.score(TEST))
+    state = dict(vars(baselines))
+    assert Baselines(**state).score(TEST).equals(baselines.score(TEST))
     assert set(state.pop("signs")) == {"length", "negation"}
     assert all(array.dtype.kind in "if" for array in state.values())
 
 
-def test_converted_format_1_baselines_match_an_unhashed_vectorizer():
+def test_hashed_terms_match_an_unhashed_vectorizer():
     vectorizer = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", sublinear_tf=True)
     terms = vectorizer.fit([example.answer for example in TRAIN]).get_feature_names_out().tolist()
     weights = np.random.default_rng(0).normal(size=len(terms))
-    state = {
-        "signs": {"length": 1, "negation": 1},
-        "terms": terms,
-        "idf": vectorizer.idf_,
-        "weights": weights,
-    }
-    scores = Baselines.from_state_dict(convert_format_1_state(state)).score(TEST)
+    term_hashes = np.array(list(map(hash_term, terms)))
+    scores = Baselines({"length": 1, "negation": 1}, term_hashes, vectorizer.idf_, weights).score(TEST)
     expected = vectorizer.transform([example.answer for example in TEST]) @ weights
     assert expected.std() > 0.1
     np.testing.assert_allclose(scores.tfidf, expected, atol=1e-12)
