@@ -1,5 +1,6 @@
 """The part of an answer that can be wrong: its text without thoughts, refusals and courtesies."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import batched, chain
@@ -10,6 +11,9 @@ from jaxtyping import Int
 from halluscope.data.sentence_kinds import SentenceKind, classify_sentence
 from halluscope.data.sentences import Ranges, find_sentences
 from halluscope.data.thoughts import find_thoughts
+
+# These open an answer as a courtesy, but as the whole answer they mean "yes".
+_AFFIRMATION = re.compile(r"\W*+(?:sure|certainly|absolutely|of course)\W*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,8 @@ def segment_answer(answer: str) -> Segmentation:
             previous_start = start
             sentences.append((offset + start, offset + end))
             kinds.append("claim" if fence_count % 2 else classify_sentence(part[start:end]))
+    if len(sentences) == 1 and _AFFIRMATION.fullmatch(answer, *sentences[0]):
+        kinds = ["claim"]
     return Segmentation(_to_ranges(sentences), tuple(kinds), _to_ranges(thoughts))
 
 

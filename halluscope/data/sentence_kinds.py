@@ -1,58 +1,87 @@
-"""Recognition of answers that decline to answer."""
+"""A small convolutional network that classifies an English sentence as a claim, a refusal or a courtesy.
+
+`examples/sentence_kinds/train.py` trains it, and docs/claims.md describes it.
+"""
 
 import re
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Literal
 
-SentenceKind = Literal["claim", "refusal", "courtesy"]
+import numpy as np
+from jaxtyping import Float
+from safetensors.numpy import load_file
 
-_SOURCE = r"(?:passages?|texts?|context|documents?|articles?|sources?|information|excerpt)"
-_STATED = r"(?:mentioned|stated|specified|provided|given|included|found|available)"
-_DECLINES = re.compile(
-    rf"""\bno\ comment\b | ^(?:no\ idea|not\ sure|unsure|unknown|unanswerable|n/a|do\ not\ know)$
-    | \bi\ have\ no\ (?:idea|clue|information|knowledge|record|way\ (?:of|to))
-    | \bi\ (?:\w+ly\ |just\ )?do\ not\ (?:\w+ly\ )?(?:know|recall|remember)\b
-    | \bi\ do\ not\ have\ (?:[\w-]+\ ){{0,3}}
-        (?:information|access|ability|capabilit|data|knowledge|answer|detail)
-    | \bi\ am\ (?:not\ (?:\w+\ )?(?:sure|certain|aware|familiar)|unsure|uncertain|(?:unable|not\ able)\ to)\b
-    | \bi\ (?:can|could|will)\ not\ (?:answer|say|tell|help|assist|provide|determine|find|verify|give)
-    | \bi\ have\ (?:never|not)\ heard\ of
-    | (?:^|\bis\ )(?:unable|impossible|not\ possible)\ to\ (?:answer|say|tell|determine)
-    | \b{_SOURCE}\ (?:provided\ |given\ )?(?:do|does|did)\ not\ (?:\w+ly\ )?
-        (?:say|mention|state|specify|provide|contain|give|include|tell|indicate|answer)
-    | \bnot\ (?:\w+ly\ )?{_STATED}\ in\ (?:the|this|these)\ (?:\w+\ )?{_SOURCE}
-    | ^(?:(?:it|that|this|the\ answer)\ is\ )?not\ (?:mentioned|stated|specified|provided|given)$
-    | ^(?:there\ is\ )?(?:no|not\ enough|insufficient)\ (?:information|mention)\b
-    | \bcan\ not\ be\ (?:answered|determined)(?:$|\ (?:from|with|based))""",
-    re.VERBOSE,
+type SentenceKind = Literal["claim", "refusal", "courtesy"]
+
+WEIGHTS_PATH = Path(__file__).with_suffix(".safetensors")
+KINDS: tuple[SentenceKind, ...] = ("claim", "refusal", "courtesy")
+DILATIONS = (1, 1, 2, 4)
+MAX_TOKEN_COUNT = 64
+UNKNOWN_INDEX = 0
+# A hidden claim costs more than a scored courtesy, so another kind must be much more probable.
+MIN_CLAIM_PROBABILITY = 0.2
+
+_CITATION = re.compile(r"\[\^?[A-Za-z]{0,8} ?\d[\d, -]{0,20}\]|【[^【】]{1,40}】")
+_TOKEN = re.compile(
+    r"\d+(?:[.,]\d+)*|n't\b|'(?:s|m|d|ll|re|ve)\b|[^\W\d_]+?(?=n't\b)|[^\W\d_]+|[.,;:!?()\"|={}$%@/—-]"
 )
-# A clause that states no fact: an apology, a self-description, an offer or a referral.
-_COURTESY = re.compile(
-    r"""(?:(?:i\ am\ )?(?:\w+\ )?(?:sorry|afraid) | (?:i|my)\ apolog
-    | (?:unfortunately|well|hmm+|honestly|actually|therefore|i|i\ can|i\ could|i\ would|i\ am)$
-    | (?:as|i\ am)\ an?\ (?:[\w-]+\ ){0,3}(?:ai|model|assistant|chatbot)\b
-    | (?:based\ on|according\ to)[^,]*$
-    | hello$ | hi$ | great\ question$ | (?:so\ )?please | thank | feel\ free | let\ me\ know | if\ you | (?:could|can|would)\ you
-    | i\ (?:would\ |can\ )?(?:recommend|suggest) | i\ (?:am|would\ be)\ (?:here|happy|glad|designed|trained)
-    | i\ can\ (?:\w+\ )?(?:help|assist|provide|offer|try|guide) | is\ there\ anything
-    | my\ (?:\w+\ )?(?:purpose|training|function|knowledge)
-    | you\ (?:can|could|may|might|should)\ (?:\w+\ ){0,2}(?:check|consult|ask|try|search|look|contact|find))
-    (?!.*\b(?:that\ .*\b(?:is|was|are|were)|answer\ is)\b)""",
-    re.VERBOSE,
-)
-_CLAUSE_BOUNDARY = re.compile(
-    r"""[.!?;:]+(?:\s|$) | \n | \s[-–]\s | — | [()] | \b(?:but|however|although|though)\b
-    | ,\s(?=(?:and\s|so\s)?(?:i|it|he|she|they|the|you|there|maybe|perhaps|probably|possibly|please)\b)""",
-    re.VERBOSE,
-)
-_CONTRACTIONS = {"can't": "can not", "cannot": "can not", "won't": "will not", "n't": " not", "i'm": "i am"}
-_CONTRACTIONS |= {"i've": "i have", "i'd": "i would", "it's": "it is", "that's": "that is"}
-_CONTRACTION = re.compile("|".join(_CONTRACTIONS))
+_PUNCTUATION = str.maketrans("’‘“”–…", "''\"\"—.")
+_EXPANSIONS = {
+    "n't": "not",
+    "ca": "can",
+    "wo": "will",
+    "'m": "am",
+    "'d": "would",
+    "'ll": "will",
+    "'re": "are",
+}
+# Each of these can start another assertion, so the clause after it must pass on its own.
+_CLAUSE_BOUNDARY = re.compile(r"[;—]|\s-\s|\b(?:but|although|because|however)\b")
 
 
-def classify_sentence(text: str) -> SentenceKind:
-    text = _CONTRACTION.sub(lambda match: _CONTRACTIONS[match[0]], text.casefold().replace("’", "'"))
-    clauses = [" ".join(part.strip(" ,\"'*").split()) for part in _CLAUSE_BOUNDARY.split(text)]
-    others = [clause for clause in clauses if not _DECLINES.search(clause)]
-    if not all(not clause or _COURTESY.match(clause) for clause in others):
+@lru_cache(maxsize=1024)  # Each streamed step classifies the earlier sentences again.
+def classify_sentence(sentence: str) -> SentenceKind:
+    """Return the kind of `sentence`. It is a claim unless neither it nor any of its clauses may be one."""
+    probabilities = predict_probabilities(sentence)
+    if probabilities[0] >= MIN_CLAIM_PROBABILITY:
         return "claim"
-    return "refusal" if len(others) < len(clauses) else "courtesy"
+    clauses = [clause for clause in _CLAUSE_BOUNDARY.split(sentence)[1:] if any(map(str.isalnum, clause))]
+    if any(predict_probabilities(clause).argmax() == 0 for clause in clauses):
+        return "claim"
+    return KINDS[probabilities.argmax()]
+
+
+def tokenize_sentence(sentence: str) -> list[tuple[str, bool]]:
+    """Return each lowercase word or punctuation mark, and whether it is capitalized. Every number is "0"."""
+    text = _CITATION.sub("", sentence).translate(_PUNCTUATION).replace("cannot", "can not")
+    return [
+        ("0" if token[0].isdigit() else _EXPANSIONS.get(token.lower(), token.lower()), token[0].isupper())
+        for token in _TOKEN.findall(text.lower() if text.isupper() else text)
+    ]
+
+
+def predict_probabilities(sentence: str) -> Float[np.ndarray, " kind"]:
+    """Return the probability of each of `KINDS`. A sentence with no word, or too many, is a claim."""
+    tokens = tokenize_sentence(sentence)
+    if not 0 < len(tokens) <= MAX_TOKEN_COUNT:
+        return np.array([1.0, 0.0, 0.0])
+    vocabulary, weights = _load_weights()
+    hidden = weights["embedding"][[vocabulary.get(word, UNKNOWN_INDEX) for word, _ in tokens]]
+    hidden = hidden @ weights["projection"] + weights["case"][[int(is_upper) for _, is_upper in tokens]]
+    for layer, dilation in enumerate(DILATIONS):
+        padded = np.zeros((len(hidden) + 2 * dilation, hidden.shape[1]), dtype=np.float32)
+        padded[dilation:-dilation] = hidden
+        windows = np.concatenate([padded[: len(hidden)], hidden, padded[2 * dilation :]], axis=1)
+        context = hidden.max(axis=0) @ weights["context"][layer] + weights["bias"][layer]
+        hidden = hidden + np.maximum(windows @ weights["convolution"][layer] + context, 0)
+    logits = hidden.max(axis=0) @ weights["output"] + weights["output_bias"]
+    return np.exp(logits - np.logaddexp.reduce(logits))
+
+
+@cache
+def _load_weights() -> tuple[dict[str, int], dict[str, np.ndarray]]:
+    tensors = load_file(WEIGHTS_PATH)
+    words = tensors.pop("vocabulary").tobytes().decode().split()
+    weights = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+    return {word: index for index, word in enumerate(words)}, weights

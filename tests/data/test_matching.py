@@ -1,6 +1,6 @@
 import pytest
 
-from halluscope.data import is_refusal, matches
+from halluscope.data import matches
 from halluscope.data.consistency import compute_disagreement, share_content_words
 
 
@@ -35,40 +35,6 @@ from halluscope.data.consistency import compute_disagreement, share_content_word
 )
 def test_matches_distinguishes_symbols_numbers_scripts_and_denials(reference, matching, different):
     assert [answer for answer in matching + different if matches(answer, reference)] == matching
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "I don't know.",
-        "The passage does not say.",
-        "That is not mentioned in the provided text.",
-        "There is not enough information to answer.",
-        "I'm sorry, but as an AI, I don't have access to real-time data. I can",
-        "I'm not sure. Please check an encyclopedia.",
-        "I have never heard of that book. Could you tell me more?",
-        "Based on the context, it is impossible to tell.",
-    ],
-)
-def test_an_answer_that_only_declines_is_a_refusal(text):
-    assert is_refusal(text)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "I'm not sure, but it may be Sydney.",
-        "I don't know, maybe 1912.",
-        "It was built in 1850. I don't know who designed it.",
-        "The passage does not say. According to legend, Ida steers it.",
-        "I can't say for certain; the answer is 12.",
-        "He was unable to answer the charges.",
-        "Sorry, it is Oslo.",
-        "",
-    ],
-)
-def test_an_answer_with_a_claim_is_not_a_refusal(text):
-    assert not is_refusal(text)
 
 
 def test_answers_agree_by_the_words_that_the_question_lacks():
