@@ -51,6 +51,10 @@ class WeightsDigest:
     """
 
     def __init__(self) -> None:
+        self._tables: list[dict] = []
+        self._members: list = []
+        self._tensors: list[Tensor] = []
+        self._adapter_layers: list[nn.Module] = []
         self._state: list = []
         self._views: list[list[Tensor]] = []
         self._samples: list[Tensor] = []
@@ -58,14 +62,13 @@ class WeightsDigest:
 
     def get(self, backend: Backend, verify: bool) -> str:
         config = backend.lens.cfg if backend.config is None else backend.config
-        modules = backend.list_modules()
-        tensors = [tensor for module in modules for tensor in list_own_tensors(module) if not tensor.is_meta]
+        self._update_members(backend.get_roots())
         state = [
-            [(get_address(tensor), tensor.is_inference() or tensor._version) for tensor in tensors],
-            describe_adapter_state(modules),
+            [(get_address(tensor), tensor.is_inference() or tensor._version) for tensor in self._tensors],
+            describe_adapter_state(self._adapter_layers),
             dict(vars(config)),
         ]
-        views = self._views if state == self._state else _create_sample_views(tensors)
+        views = self._views if state == self._state else _create_sample_views(self._tensors)
         samples = [torch.cat(group).view(torch.uint8) for group in views]  # as bytes, so that NaN equals NaN
         if verify or state != self._state or not all(map(torch.equal, samples, self._samples, strict=True)):
             root = backend.root
@@ -73,6 +76,16 @@ class WeightsDigest:
             parts += [compute_checksum(tensor).hex() for tensor in _iterate_tensors(root, all_buffers=True)]
             self._state, self._views, self._samples, self._digest = state, views, samples, _hash(parts)
         return self._digest
+
+    def _update_members(self, roots: list[nn.Module]) -> None:
+        """Traversing the modules takes milliseconds, so it is repeated only if any has a new member."""
+        members = [*roots, *(member for table in self._tables for member in table.values())]
+        if list(map(id, members)) != list(map(id, self._members)):
+            modules = [module for root in roots for module in root.modules()]
+            self._tables = [*(module._modules, module._parameters, module._buffers) for module in modules]
+            self._members = [*roots, *(member for table in self._tables for member in table.values())]
+            self._tensors = [t for module in modules for t in list_own_tensors(module) if not t.is_meta]
+            self._adapter_layers = [layer for root in roots for _, layer in iterate_adapter_layers(root)]
 
 
 def _create_sample_views(tensors: list[Tensor]) -> list[list[Shaped[Tensor, " sample"]]]:

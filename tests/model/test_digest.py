@@ -16,7 +16,7 @@ def test_unchanged_weights_are_checksummed_once(source, save_tiny_model, monkeyp
     model = HookedModel(source)
     digest = model.get_weights_digest()
     assert digest == HookedModel(save_tiny_model("llama")).get_weights_digest()
-    model.inspect("Who?", "Me.")
+    model.lens(torch.arange(5)[None])
     assert model.get_weights_digest() == digest
     monkeypatch.setattr(fingerprint, "compute_checksum", None)
     model.read([model.encode("Who?", "Me.")], [RESID_MEAN])
@@ -36,6 +36,14 @@ def test_digest_changes_with_a_tracked_value_or_an_untracked_row_or_column(sourc
     weight.data[1, 2] += 1
     digests.append(model.get_weights_digest(verify=True))
     assert len(set(digests)) == len(digests)
+
+
+def test_digest_changes_with_a_replaced_weight_of_the_lens(source):
+    model = HookedModel(source)
+    digest, mlp = model.get_weights_digest(), model.lens.blocks[0].mlp.out.original_component
+    assert model.get_weights_digest() == digest
+    mlp.weight = torch.nn.Parameter(2 * mlp.weight)
+    assert model.get_weights_digest() != digest
 
 
 def test_digest_follows_the_active_adapter(source):

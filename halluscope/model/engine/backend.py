@@ -114,10 +114,10 @@ class Backend:
     def get_blocks(self, layout: Layout) -> Sequence[nn.Module]:
         return self.fused.blocks if layout == "fused" and self.fused else self.lens.blocks
 
-    def list_modules(self) -> list[nn.Module]:
-        """Return the modules of the `transformers` model and, if it has been built, of the lens."""
+    def get_roots(self) -> list[nn.Module]:
+        """Return the `transformers` model and, if it has been built, that of the lens."""
         roots = [self.fused.model if self.fused else self.hf_model, self._lens and self._lens_root]
-        return [module for root in roots if root is not None for module in root.modules()]
+        return [root for root in roots if root is not None]
 
     def get_lens_parameters(self) -> list[nn.Parameter]:
         return [] if self._lens is None else list(self._lens_root.parameters())
