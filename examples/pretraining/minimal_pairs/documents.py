@@ -18,9 +18,9 @@ the question (`={1} days`) or a statement that paraphrases the source. In a reco
     @X, @N                       a product and an identifier
     //                           a line break
 
-The options of a variable must be mutually exclusive, and no fact may follow from another. A yes/no question
-with references is true of the values that it shows. One without is true of the first choice's
-first option.
+The options of a variable must be mutually exclusive, and no fact may follow from another. A yes/no
+question with references must show every variable that decides it, and is true of the values that it
+shows. One without is true of the first choice's first option.
 """
 
 import functools

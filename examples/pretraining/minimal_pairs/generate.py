@@ -191,7 +191,7 @@ def edit_value(instance: Instance, fact: Fact, facts: list[Fact], mode: str, is_
     if not indices:
         return None
     # Numbers are the easiest errors to detect, so choices get more of the rows.
-    index = rng.choices(indices, [2 if fact.variables[index].options else 1 for index in indices])[0]
+    index = rng.choices(indices, [3 if fact.variables[index].options else 1 for index in indices])[0]
     if (kind := instance.change_value(fact, index, facts)) is None:
         return None
     sentence = instance.render_answer(template, fact)

@@ -67,7 +67,7 @@ CONNECTIVES = [
     "And ",
     "Plus, ",
 ]
-CONJUNCTIONS = [", and ", "; ", ", while ", ", and ", " — and "]
+CONJUNCTIONS = [", and ", "; ", ", and ", " — and "]
 SOURCE_NOUNS = {
     "policy": ["policy", "document", "page", "documentation", "information provided"],
     "prose": ["passage", "text", "article", "context", "source"],
