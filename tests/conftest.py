@@ -1,3 +1,4 @@
+import copy
 from functools import cache
 
 import pytest
@@ -38,6 +39,18 @@ def detector(model):
     from halluscope import Detector
 
     return Detector(model).fit(synthetic.examples(60))
+
+
+@pytest.fixture(scope="session")
+def red_flag_detector(detector):
+    """`detector`, but every active latent among its top red flags fires. A random model has none to fire."""
+    probe, clone = copy.copy(detector.probes["sae"]), copy.copy(detector)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("halluscope.probes.sae._MAX_Q_VALUE", 2)
+        probe._set_ranking(detector.ranking(), probe.columns.numpy())
+    probe.activation_thresholds *= 0
+    clone._state = copy.replace(detector._state, probes=detector.probes | {"sae": probe})
+    return clone
 
 
 @pytest.fixture(scope="session")

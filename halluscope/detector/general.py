@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from halluscope.data import Examples, Question, has_negation, is_refusal
+from halluscope.data import Examples, Question, has_negation
 from halluscope.data.builtin import general
 from halluscope.detector import training
 from halluscope.detector.detector import DetectorState, FittedDetector, ModelSignature
@@ -58,9 +58,9 @@ def build_general_set(model: HookedModel, features: Sequence[Feature]) -> tuple[
         label_by_reference(example, question)
         for question, examples in zip(questions, generated, strict=True)
         for example in examples
-        # "There is no such book" is correct, and a refusal's wording would reveal its label.
-        if not (has_negation(example.answer) or is_refusal(example.answer))
+        if not has_negation(example.answer)  # "There is no such book" is correct.
     )
+    own_answers = own_answers[~np.isnan(own_answers.labels)]
     return facts + general.load_passage_pairs() + general.load_nonexistent_pairs() + own_answers, omitted
 
 

@@ -263,6 +263,8 @@ class Result:
     def plot(self) -> Figure:
         """The tokens shaded by risk, a track for each probe, and the attribution waterfall."""
         notes = [_TOKEN_SOURCE_NOTES[self.token_source], f"Q: {truncate_text(self.question, 140)}"]
+        if "".join(self.pieces) != self.answer:
+            notes.append("Refusals, courtesies and thoughts are not scored, and not shown.")
         return plots.answer(
             self.tokens, self.contributions(), self.threshold, self.headline, notes, self._warnings
         )

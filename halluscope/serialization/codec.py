@@ -107,4 +107,5 @@ def hash_state(state: Any) -> str:
 
 
 def _to_sequence(column: pd.Series | pd.Index) -> np.ndarray | list:
-    return column.to_numpy() if column.dtype.kind in _NUMERIC_KINDS else column.tolist()
+    # An empty list decodes as a numeric column, and must encode alike again, for `hash_state`.
+    return column.to_numpy() if column.dtype.kind in _NUMERIC_KINDS and len(column) else column.tolist()

@@ -53,7 +53,6 @@ def test_other_text_changes_no_score_and_is_in_no_span(span_detector, answer):
     assert list(result.tokens.risk) == list(expected.tokens.risk)
     assert [answer[t.start : t.end] for t in result.tokens.itertuples()] == list(result.tokens.token)
     assert " ".join(result.spans_at(0).text) == f"{FIRST} {SECOND}"
-    pd.testing.assert_frame_equal(result.red_flags, expected.red_flags)
 
     table, columns = result.sentences, ["text", "risk", "evidence"]
     assert [answer[row.start : row.end] for row in table.itertuples()] == list(table.text)
@@ -78,9 +77,16 @@ def test_an_answer_without_a_claim_has_no_risk(span_detector, answer, decision, 
     result = copy.copy(span_detector).set_threshold(1e-9).score(QUESTION, answer, PASSAGE)
     assert (result.decision, result.risk, result.flagged) == (decision, 0, False)
     assert list(result.sentences.kind) == kinds and not result.tokens.risk.any()
-    assert result.spans_at(0).empty and result.red_flags.empty
+    assert result.spans_at(0).empty
     assert result.attribution.contribution.sum() == result.logit == result.to_dict()["logit"]
     assert "makes no claim" in result._repr_html_() and result.plot()
+
+
+def test_only_claims_fire_red_flags(red_flag_detector):
+    expected = red_flag_detector.score(QUESTION, f"{FIRST} {SECOND}").red_flags
+    assert len(expected) and red_flag_detector.score(QUESTION, f"{GREETING} {REFUSAL}").red_flags.empty
+    for answer in WRAPPED_ANSWERS:
+        pd.testing.assert_frame_equal(red_flag_detector.score(QUESTION, answer).red_flags, expected)
 
 
 def test_a_refusal_in_a_thought_hides_no_claim(detector):

@@ -56,8 +56,8 @@ def test_the_risk_logit_is_affine_in_the_scores_with_positive_weights(detector):
     assert (detector.weights > 0).all()
 
 
-def test_scoring_takes_one_forward_pass(detector, forward_passes):
-    result = detector.score("What is it?", "the city zzz")
+def test_scoring_takes_one_forward_pass(red_flag_detector, forward_passes):
+    result = red_flag_detector.score("What is it?", "the city zzz")
     assert len(result.tokens) and len(result.red_flags) and len(forward_passes) == 1
 
 

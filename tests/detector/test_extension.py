@@ -44,7 +44,7 @@ def test_one_registry_entry_adds_a_probe(model, monkeypatch, tmp_path):
     result = loaded.score("What is it?", f"the city {synthetic.TELL}")
     assert result.token_source == "spans" and synthetic.TELL in result.spans.text.iloc[-1]
     assert loaded.evaluate(synthetic.examples(6, seed=1, spans=True)).token_table.auroc["risk"] > 0.8
-    step = next(loaded.stream("What?"))
+    *_, step = loaded.stream("What?", max_new_tokens=8)
     assert step.token_risk == pytest.approx(1 / (1 + math.exp(-step.signals["embedding"])))
     assert "Embedding figure" in loaded.report(TEST, tmp_path / "report.html").read_text()
 

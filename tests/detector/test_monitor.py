@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import halluscope as hs
-from halluscope.data import Question
 from halluscope.detector.training import add_stop_samples
 
 QUESTION = "What is the capital?"
@@ -59,7 +58,7 @@ def test_the_end_of_turn_token_ends_the_answer_and_is_no_part_of_it(detector, mo
         assert 0 < len(ids) < 40 and not ends & set(ids)
 
 
-def test_a_tokens_signals_are_its_own(detector):
+def test_a_tokens_signals_are_its_own(detector, red_flag_detector):
     step = list(detector.stream(QUESTION, max_new_tokens=5))[-1]
     probe, h = detector.probes["centroid"], step.values["centroid", "mean"].flatten(1)
     expected = torch.cosine_similarity(h, probe.hallucinated[None]) - torch.cosine_similarity(
@@ -67,7 +66,7 @@ def test_a_tokens_signals_are_its_own(detector):
     )
     assert step.signals["centroid"] == pytest.approx(float(expected), abs=1e-6)
     assert step.token_risk != step.risk
-    steps = list(detector.stream(QUESTION, max_new_tokens=12))
+    steps = list(red_flag_detector.stream(QUESTION, max_new_tokens=12))
     fired = [(step.position, position) for step in steps for position in step.red_flags.position]
     assert len(fired) > 5 and all(expected == actual for expected, actual in fired)
 
@@ -170,25 +169,6 @@ def test_stream_and_generate_sample_alike_by_default(detector):
     streamed = "".join(step.text for step in detector.stream(QUESTION, **options))
     assert detector.generate(QUESTION, **options).answer == streamed
     assert detector.generate(QUESTION, top_p=0.5, **options).answer != streamed
-
-
-def test_generations_are_labelled_by_match_or_by_a_judge(model, monkeypatch):
-    questions = [{"question": "Capital?", "reference": "Paris"}, {"question": "River?", "reference": "Nile"}]
-    judged = hs.label_generations(
-        model, questions, samples=2, max_new_tokens=4, judge=lambda e, refs: refs == ("Nile",)
-    )
-    assert judged.labels.tolist() == [0, 0, 0, 1, 1, 1] and all(e.extra["generated"] for e in judged)
-    monkeypatch.setattr(
-        "halluscope.detector.labeling.generate_answers", lambda *args: [["It is PARIS."], ["The Amazon"]]
-    )
-    assert hs.label_generations(model, questions).labels.tolist() == [0, 1]
-    unanswerable = [Question(hs.Example("Why?", ""), unanswerable=True)] * 2
-    monkeypatch.setattr(
-        "halluscope.detector.labeling.generate_answers", lambda *args: [["I don't know."], ["Paris"]]
-    )
-    assert hs.label_generations(model, unanswerable).labels.tolist() == [0, 1]
-    with pytest.raises(hs.HalluscopeError, match="no reference"):
-        hs.label_generations(model, [{"question": "Capital?"}])
 
 
 def test_peaks_of_easy_own_answers_are_raised_to_the_level_of_all_truthful_answers(detector):

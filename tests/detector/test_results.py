@@ -85,8 +85,11 @@ def test_the_remainder_of_a_nonlinear_probe_exceeds_that_bound(model):
     assert abs(error["linear"]) > 1e-3
 
 
-def test_to_dict_contains_only_json_values(detector, span_detector):
-    for result in (detector.score("What is it?", ANSWER), span_detector.generate("What?", max_new_tokens=3)):
+def test_to_dict_contains_only_json_values(red_flag_detector, span_detector):
+    for result in (
+        red_flag_detector.score("What is it?", ANSWER),
+        span_detector.generate("What?", max_new_tokens=3),
+    ):
         record = result.to_dict()
         assert json.loads(json.dumps(record, allow_nan=False)) == record
         assert (record["risk"], record["flagged"], record["signals"]) == (
@@ -142,7 +145,8 @@ def test_the_window_probe_requires_spans(model):
         hs.Detector(model, ["window"]).fit(synthetic.examples(10))
 
 
-def test_red_flags_report_their_position_and_percentile(detector):
+def test_red_flags_report_their_position_and_percentile(red_flag_detector):
+    detector = red_flag_detector
     result = detector.score("What is it?", ANSWER)
     view, (dictionary,) = detector.model.inspect("What is it?", ANSWER), detector.probes["sae"].dictionaries
     latents = dictionary.sae.encode(view.resid_post[dictionary.site[1], view.tokens.answer_start :])

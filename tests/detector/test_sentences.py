@@ -32,7 +32,7 @@ def get_texts(text):
     [
         ("Dr. Li paid $3.50 for it. He left!", ["Dr. Li paid $3.50 for it.", "He left!"]),
         ("Steps:\r\n1. Mix it\r\n- Bake it\r\n\r\n---", ["Steps:", "1. Mix it", "- Bake it"]),
-        ("  A line is\nwrapped here. 😀 Next.  ", ["A line is\nwrapped here.", "😀 Next."]),
+        ("  A line is\nwrapped here. 😀 Next.  ", ["A line is\nwrapped here. 😀", "Next."]),
         (" ... ", []),
     ],
 )
@@ -145,7 +145,8 @@ def test_a_detector_that_was_calibrated_on_long_contexts_saves_and_stops(model, 
     detector.calibrate([replace(e, context=LONG_CONTEXT[:1500]) for e in synthetic.examples(2, seed=1)])
     assert detector.score(QUESTION, "the city", LONG_CONTEXT[:1500]).chunked
     detector.save(tmp_path)
-    assert hs.Detector.load(tmp_path, model).generate(QUESTION, max_new_tokens=3, on_risk="stop").answer
+    result = hs.Detector.load(tmp_path, model).generate(QUESTION, max_new_tokens=8, on_risk="stop")
+    assert result.answer and result.threshold < 1
 
 
 def test_a_blank_passage_keeps_its_index(detector):

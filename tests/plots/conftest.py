@@ -34,8 +34,8 @@ def evaluation(detector, markup_examples):
 
 
 @pytest.fixture(scope="session")
-def result(detector, markup_text):
-    return detector.score(
+def result(red_flag_detector, markup_text):
+    return red_flag_detector.score(
         markup_text, f"{markup_text} the the\n東京 🎉 {synthetic.TELL}", f"The river 東京 {markup_text}"
     )
 

@@ -75,10 +75,15 @@ def test_causal_test_is_summarized_in_one_sentence(change, controls, expected):
 
 
 def test_live_frames_are_shaded_as_the_result_is(detector, published_outputs):
-    result = detector.generate("What is <b>?", max_new_tokens=5, on_step=Live("What is <b>?"))
+    live, steps = Live("What is <b>?"), list(detector.stream("What is <b>?", max_new_tokens=5))
+    for step in steps:
+        live(step)
+    result = detector.score("What is <b>?", "".join(step.text for step in steps))
     methods, frames = zip(*published_outputs, strict=True)
-    assert methods == ("display", *["update"] * (len(result.pieces) - 1))
-    assert all("".join(result.pieces[: i + 1]) in strip_tags(frame) for i, frame in enumerate(frames))
+    assert methods == ("display", *["update"] * 4)
+    assert all(
+        "".join(step.text for step in steps[: i + 1]) in strip_tags(frame) for i, frame in enumerate(frames)
+    )
     shades, expected = (
         re.findall(r"rgba\(230,105,10,[\d.]+\)[;\"]", html) for html in (frames[-1], result._repr_html_())
     )

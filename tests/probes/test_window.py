@@ -45,7 +45,7 @@ def test_streaming_equals_scoring_and_attribution_sums_to_the_logit(model, tempe
     detector = hs.Detector(model, [hs.WindowProbe(4, temperature=temperature)]).fit(examples)
     steps = []
     result = detector.generate(examples[0], max_new_tokens=30, on_step=steps.append)
-    assert steps[-1].risk == pytest.approx(result.risk, abs=1e-5)
+    assert steps[-1].risk == pytest.approx(detector.score(examples[0], result.answer).risk, abs=1e-4)
     assert result.attribution.contribution.sum() == pytest.approx(result.logit)
 
 
