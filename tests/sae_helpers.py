@@ -1,16 +1,21 @@
 """Small SAEs with known behavior, and a reference reader of activations."""
 
+import re
 from string import ascii_lowercase, ascii_uppercase
 
 import numpy as np
+import pandas as pd
 import synthetic
 import tiny
 import torch
 from sae_lens import SAE, StandardSAE, StandardSAEConfig
 from sae_lens.saes.sae import SAEMetadata
+from scipy import sparse
 from transformers import AutoModelForCausalLM
 
 import halluscope as hs
+from halluscope.model import Tokens
+from halluscope.sae.encoding import Activations
 
 TRAIN = synthetic.examples(30)
 
@@ -70,3 +75,30 @@ def create_planted_model(llama_directory):
     embeddings[uppercase_ids, 0] = 0.05
     network.lm_head.weight[uppercase_ids, 1] = 1.0
     return hs.HookedModel(network, tokenizer=tokenizer)
+
+
+class WordFeatures:
+    """Stands in for `Features`, with a token for each word and mark. The signals come from the text alone."""
+
+    def __init__(self, examples, surprisal=None):
+        vocabulary, self.tokens, overlap = {}, [], []
+        for example in examples:
+            matches = list(re.finditer(r"\s*(?:\d|[^\W\d]{1,8}|\S)", example.answer))
+            ids = torch.tensor([vocabulary.setdefault(match[0], len(vocabulary)) for match in matches])
+            self.tokens.append(Tokens(ids, None, np.array([match.span() for match in matches]), 0, 0))
+            overlap += [
+                [match[0].strip() in (example.context or "").split(), 0, 0, 0, 0] for match in matches
+            ]
+        self.lengths = np.array([len(text.ids) for text in self.tokens])
+        likelihood = torch.zeros(len(overlap), 2)
+        likelihood[:, 0] = torch.as_tensor(0 if surprisal is None else surprisal)
+        self.signals = {"overlap": torch.tensor(overlap).float(), "likelihood": likelihood}
+
+    def __getitem__(self, feature):
+        return self.signals[feature.signal.kind][:, None]
+
+    def create_activations(self, values):
+        """`values` is token × latent."""
+        latents = pd.DataFrame({"dictionary": "d", "latent": range(values.shape[1]), "supervised": False})
+        ids = np.concatenate([text.ids for text in self.tokens])
+        return Activations(sparse.csr_array(values.astype(np.float32)), ids, self.lengths, latents)

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from halluscope.data import load_examples
-from halluscope.errors import InputError
+from halluscope.errors import InputError, ModelMismatchError
 from halluscope.model import Feature, HookedModel, Max
 from halluscope.model.hooks import Hook
 from halluscope.probes.base import OutOfFoldResult, TrainingSet
@@ -110,7 +110,7 @@ class SAEProbe(LogisticProbe):
     def get_training_features(self, model: HookedModel) -> Sequence[Feature]:
         if dictionaries := self._load_full_dictionaries(model):
             return get_ranking_features(dictionaries)
-        return [*get_candidate_features(model), *PROPERTY_FEATURES]
+        return _get_dictionary_training_features(model)
 
     def features(self, model: HookedModel) -> dict[str, Feature]:
         labels, columns, start = [], [], 0
@@ -125,14 +125,7 @@ class SAEProbe(LogisticProbe):
         return {"latents": Feature(signals, Max(), transform, labels)}
 
     def cross_fit(self, data: TrainingSet) -> OutOfFoldResult:
-        force = self.force_sae or not self.has_pretrained_sae
-        dictionaries = self._load_full_dictionaries(data.model) or [
-            train_dictionary(data.model, data.features, select_best_layer(data), seed=data.seed)
-        ]
-        dictionaries = [fit_preprocessing(d, data.model, data.features) for d in dictionaries]
-        ranking = build_ranking(
-            data.model, dictionaries, data.examples, data.features, self.adjust_for, force, data.seed
-        )
+        ranking = self._fit_ranking(data)
 
         # The regressors are selected without labels, so the out-of-fold scores are unbiased.
         pooled = ranking.activations.pooled
@@ -235,6 +228,24 @@ class SAEProbe(LogisticProbe):
             )
         return self._full_dictionaries
 
+    def _fit_ranking(self, data: TrainingSet) -> Ranking:
+        model, examples = data.model, data.examples
+        if dictionaries := self._load_full_dictionaries(model):
+            dictionaries = [
+                fit_preprocessing(dictionary, model, data.features) for dictionary in dictionaries
+            ]
+            try:
+                return build_ranking(
+                    model, dictionaries, examples, data.features, self.adjust_for, self.force_sae, data.seed
+                )
+            except ModelMismatchError:
+                if self.has_pretrained_sae:
+                    raise
+            # The default dictionary does not reconstruct this text, so one is trained as for other models.
+            data = replace(data, features=model.extract(examples, _get_dictionary_training_features(model)))
+        dictionary = train_dictionary(model, data.features, select_best_layer(data), seed=data.seed)
+        return build_ranking(model, [dictionary], examples, data.features, self.adjust_for, True, data.seed)
+
     def _set_ranking(
         self, ranking: Ranking, scored_columns: Int[np.ndarray, " scored"]
     ) -> Int[np.ndarray, " latent"]:
@@ -256,6 +267,10 @@ class SAEProbe(LogisticProbe):
         ranks = np.linspace(0, len(truthful_peaks) - 1, _QUANTILE_COUNT).round().astype(int)
         self.truthful_quantiles = torch.from_numpy(truthful_peaks[ranks])
         return columns
+
+
+def _get_dictionary_training_features(model: HookedModel) -> list[Feature]:
+    return [*get_candidate_features(model), *PROPERTY_FEATURES]
 
 
 def _find_top_columns(table: pd.DataFrame, k: int) -> Int[np.ndarray, " top"]:

@@ -136,7 +136,7 @@ class _TokenSet:
     properties: pd.DataFrame
 
     def select_terms(self, active_rows: Rows) -> list[Term]:
-        """The best single term or pair, then extended greedily. Each added term must raise the gain."""
+        """The best single term or pair, then extended greedily. Each term must gain more than it costs."""
         active_rows = active_rows[:: 1 + len(active_rows) // _SAMPLE_SIZE]
         word_terms = [(column, self._select_words(column, active_rows)) for column in _WORD_COLUMNS]
         terms: list[Term] = [*((column, None) for column in PROPERTY_PHRASES), *word_terms]
@@ -147,13 +147,16 @@ class _TokenSet:
         # Active tokens in the background scale every gain by one factor, which changes no comparison.
         counts = [len(active_rows), len(background_rows)]
         weights = np.repeat(np.array([1 / counts[0], -1 / counts[1]], dtype=np.float32), counts)
-        gains = (matches.T * weights) @ matches - _MIN_TERM_GAIN * (1 - np.eye(len(terms)))
+        # A word list is fitted to the sample, so it costs twice as much as a property.
+        costs = _MIN_TERM_GAIN * np.array([1 if codes is None else 2 for _, codes in terms])
+        gains = (matches.T * weights) @ matches - (np.add.outer(costs, costs) - np.diag(costs))
         selected = sorted(set(np.unravel_index(gains.argmax(), gains.shape)))
         while len(selected) < _MAX_TERMS:
             extended_gains = (weights * matches[:, selected].all(1)) @ matches
-            if extended_gains.max() < extended_gains[selected[0]] + _MIN_TERM_GAIN:
+            best = (extended_gains - costs).argmax()
+            if extended_gains[best] - costs[best] < extended_gains[selected[0]]:
                 break
-            selected.append(extended_gains.argmax())
+            selected.append(best)
         return [terms[index] for index in sorted(selected)]
 
     def score_terms(self, terms: list[Term], active_rows: Rows) -> tuple[str, float]:

@@ -186,7 +186,8 @@ def compute_latent_effects(activations: Activations, design: Design, seed: int =
         columns["specific_to"] = np.full(len(block), "", dtype=object)
         for test in topic_tests:
             topics = test.find_topics(products, squares, effect)
-            columns["specific_to"] = np.where(columns["specific_to"] == "", topics, columns["specific_to"])
+            is_unassigned = (columns["specific_to"] == "") & (columns["p_value"] < 0.05)
+            columns["specific_to"][is_unassigned] = topics[is_unassigned]
         tables.append(pd.DataFrame(columns, index=active[block]))
 
     table = pd.concat(tables).astype({"specific_to": str})

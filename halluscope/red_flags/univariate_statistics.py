@@ -1,6 +1,7 @@
 """Unadjusted per-latent statistics, including the published rankings."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -88,13 +89,13 @@ def _compute_block_statistics(pooled: sparse.csc_array, labels: Labels) -> pd.Da
 
 def _compute_sparse_auroc(pooled: sparse.csc_array, labels: Labels) -> Float[np.ndarray, " latent"]:
     """The Mann-Whitney statistic, in which each column's implicit zeros share one rank."""
-    cells, positive_count = pooled.tocoo(), labels.sum()
-    zero_counts = len(labels) - np.diff(pooled.indptr)
-    nonzero_ranks = pd.Series(cells.data).groupby(cells.col).rank().to_numpy()
-    nonzero_ranks = nonzero_ranks + zero_counts[cells.col] * (cells.data > 0)
-    zero_ranks = (pooled < 0).sum(0) + (zero_counts + 1) / 2
-    positive_zero_counts = positive_count - labels @ (pooled != 0)
-    rank_sums = np.bincount(cells.col, nonzero_ranks * labels[cells.row], pooled.shape[1])
-    rank_sums = rank_sums + zero_ranks * positive_zero_counts
-    pair_count = positive_count * (len(labels) - positive_count)
-    return (rank_sums - positive_count * (positive_count + 1) / 2) / pair_count
+    is_positive, wins = labels[pooled.indices] == 1, np.empty(pooled.shape[1])
+    positive_count, negative_count = labels.sum(), len(labels) - labels.sum()
+    for column, (start, end) in enumerate(pairwise(pooled.indptr)):
+        values, mask = pooled.data[start:end], is_positive[start:end]
+        # The last query is the positives' implicit zero. A tie counts as half.
+        queries, negatives = np.r_[np.sort(values[mask]), 0], np.sort(values[~mask])
+        counts = (negatives.searchsorted(queries, "left") + negatives.searchsorted(queries, "right")) / 2
+        counts += (negative_count - len(negatives)) * np.heaviside(queries, 0.5)
+        wins[column] = counts[:-1].sum() + counts[-1] * (positive_count - mask.sum())
+    return wins / (positive_count * negative_count)

@@ -22,7 +22,7 @@ from halluscope.progress import clear_progress, track_progress
 from halluscope.sae.construction import finalize_sae
 from halluscope.sae.dictionary import Dictionary, compute_max_norm
 from halluscope.sae.loading import load_sae
-from halluscope.sae.releases import pretrained_releases
+from halluscope.sae.releases import GENERAL_RELEASE, pretrained_releases
 
 type Batch = Float[Tensor, "token d_in"]
 
@@ -47,11 +47,11 @@ def train_dictionary(
     seed: int = 0,
 ) -> Dictionary:
     """Train on the answer tokens' `resid_post` at `layer`. The default sizes grow with the token count."""
-    if releases := pretrained_releases(model):
+    if releases := [name for name in pretrained_releases(model) if name != GENERAL_RELEASE]:
         listed = ", ".join(releases[:_LISTED_RELEASES]) + (", ..." if releases[_LISTED_RELEASES:] else "")
         _log_once(
-            f"Training a dictionary. {model.name} has pretrained ones, which you can pass as `sae` (--sae). "
-            f"Releases: {listed}"
+            f"Training a dictionary. SAE-Lens has pretrained ones for {model.name}, which you can pass as "
+            f"sae='RELEASE:ID' (--sae). Releases: {listed}"
         )
     token_count, width = int(features.lengths.sum()), model.d_model
     latents = min(4 * width, max(256, token_count // 20)) if latents is None else latents

@@ -49,12 +49,7 @@ def test_planted_latents_rank_first_and_shortcuts_are_marked():
     assert table.explained_by[[3, 4, 5]].tolist() == ["length", "tokens", "source"]
     assert table.top_tokens[4] == [NEGATION_ID] and (table.q_value[[3, 4, 5, 6]] > 0.05).all()
     unadjusted = compute_class_statistics(sparse.csc_array(peaks), labels)
-    assert set(unadjusted.welch.nlargest(4).index) == {
-        3,
-        4,
-        5,
-        6,
-    }  # control: Welch's t selects the condiscovery_counters
+    assert set(unadjusted.welch.nlargest(4).index) == {3, 4, 5, 6}  # control: Welch's t selects confounders
 
 
 def test_the_effect_is_the_coefficient_of_a_regression_with_question_intercepts():
@@ -110,3 +105,16 @@ def test_the_unadjusted_statistics_match_scipy_and_scikit_learn():
         table.welch, stats.ttest_ind(peaks[labels == 1], peaks[labels == 0], equal_var=False)[0]
     )
     np.testing.assert_allclose(table.rate_truthful, (peaks[labels == 0] != 0).mean(0))
+
+
+@pytest.mark.parametrize("topic_count", [2, 6])
+def test_an_effect_in_one_topic_only_is_reported_as_specific(topic_count):
+    rng, questions, labels = np.random.default_rng(0), np.arange(1200) // 2, np.arange(1200) % 2.0
+    topics = np.array([f"topic {index}" for index in questions % topic_count], dtype=object)
+    peaks = sample_topic_latents(rng, questions, 40)
+    peaks[:, :20] = rng.random((1200, 20)) < 0.1 + 0.3 * labels[:, None]
+    peaks[:, 20] = rng.random(1200) < 0.1 + 0.8 * labels * (topics == "topic 1")
+    design = Design(labels, questions, questions, {}, [topics])
+    table = compute_latent_effects(create_activations(peaks, rng=rng), design)
+    assert (table.q_value[:21] < 0.05).all()
+    assert table.specific_to[:21].tolist() == [""] * 20 + ["topic 1"]

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from sae_lens import SAE
 from sklearn.metrics import r2_score
 
 import halluscope as hs
+from halluscope.model import Features
 from halluscope.sae import load_dictionaries
 from halluscope.sae.encoding import encode_features
+from halluscope.sae.training import train_jumprelu_sae
 
 
 def test_a_trained_dictionary_reconstructs_new_text_and_opens_in_sae_lens(model, tmp_path):
@@ -114,3 +117,57 @@ def test_the_sparse_jumprelu_path_equals_dense_encoding(model):
     torch.testing.assert_close(codes.to_dense(), dictionary.encode(inputs))
     assert (sae.threshold < 0).any() and sae.encode(inputs)[3].any() and not codes.to_dense()[3].any()
     torch.testing.assert_close(reconstruction[:3], sae(inputs[:3]))
+
+
+@pytest.mark.parametrize("normalization", ["none", "layer_norm"])
+def test_encoding_some_jumprelu_columns_equals_encoding_all(model, normalization):
+    sae = create_random_sae("jumprelu", normalize_activations=normalization)
+    dictionary, columns = replace(load_dictionaries(sae, model)[0], max_norm=20.0), torch.tensor([2, 9, 40])
+    inputs = torch.randn(30, 32, generator=torch.Generator().manual_seed(0))
+    inputs[3] *= 100
+    torch.testing.assert_close(
+        dictionary.encode_columns(inputs, columns), dictionary.encode(inputs)[:, columns]
+    )
+
+
+def test_training_recovers_planted_directions_from_units_of_any_scale():
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.nn.functional.normalize(torch.randn(12, 24, generator=generator))
+    scales, offsets = torch.logspace(0, 2, 24), 50 * torch.randn(24, generator=generator)
+
+    def sample_batch():
+        codes = (torch.rand(256, 12, generator=generator) < 0.15) * (
+            1 + torch.rand(256, 12, generator=generator)
+        )
+        return (codes @ directions) * scales + offsets
+
+    with torch.inference_mode():
+        sae = train_jumprelu_sae(
+            iter(sample_batch, None), latent_count=32, k=2, steps=400, learning_rate=0.01
+        )
+    inputs = sample_batch()
+    assert sae.cfg.architecture() == "jumprelu"
+    assert (sae.encode(inputs) > 0).sum(1).float().mean() == pytest.approx(2, abs=0.3)
+    assert r2_score(inputs, sae(inputs), multioutput="raw_values").min() > 0.8
+    cosines = directions @ torch.nn.functional.normalize(sae.W_dec / scales).T
+    assert cosines.amax(1).median() > 0.9
+    with pytest.raises(hs.HalluscopeError, match="steps=3 batches, got 1"):
+        train_jumprelu_sae([inputs], latent_count=32, k=2, steps=3)
+
+
+def test_training_streams_from_disk_in_bounded_buffers(model, monkeypatch):
+    monkeypatch.setattr("halluscope.sae.training._BUFFER_TOKENS", 300)
+    expected = hs.train_sae(model, TRAIN, layer=1, steps=5).sae.W_dec
+    monkeypatch.setattr("halluscope.probes.dictionaries._MAX_MEMORY_BYTES", 2**17)
+    reads, read_features = [], Features.__getitem__
+
+    def record_read(features, feature):
+        is_on_disk = all(isinstance(shard.source, Path) for (shard, _), *_ in features.locations)
+        reads.append((features.lengths.sum(), is_on_disk))
+        return read_features(features, feature)
+
+    monkeypatch.setattr(Features, "__getitem__", record_read)
+    torch.testing.assert_close(
+        hs.train_sae(model, TRAIN, layer=1, steps=5).sae.W_dec, expected, atol=1e-3, rtol=0
+    )
+    assert len(reads) > 5 and all(token_count < 500 and is_on_disk for token_count, is_on_disk in reads)

@@ -254,3 +254,16 @@ def test_every_supported_architecture_is_ranked_and_pooled_as_it_is_scored(model
     np.testing.assert_allclose(ranking.activations.pooled[[0]].toarray()[0], expected.amax(0), atol=1e-3)
     top = ranking.top(1, by="mutual_information")
     assert top.mutual_information[0] > 0 and len(ranking.latent(top.latent[0]).similar(3)) == 3
+
+
+@pytest.mark.parametrize(("module", "norm"), [("mlp", "ln2_post"), ("self_attn", "ln1_post")])
+def test_a_sparsify_module_output_that_precedes_a_post_norm_is_rejected(
+    save_tiny_model, tmp_path, module, norm
+):
+    source, directory = create_random_sae("topk"), tmp_path / f"layers.1.{module}"
+    directory.mkdir()
+    (directory / "cfg.json").write_text(json.dumps({"d_in": 32, "num_latents": 64, "k": 4}))
+    weights = {"encoder.weight": source.W_enc.T.contiguous(), "encoder.bias": source.b_enc}
+    save_file(weights | {"W_dec": source.W_dec, "b_dec": source.b_dec}, directory / "sae.safetensors")
+    with pytest.raises(hs.HalluscopeError, match=f"precedes {norm}"):
+        load_dictionaries(directory, hs.HookedModel(save_tiny_model("gemma2")))

@@ -1,10 +1,15 @@
+from collections import defaultdict
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sae_helpers import TRAIN, create_identity_sae
 from sklearn.metrics import mutual_info_score
+from torch.nn.functional import cross_entropy
 
 import halluscope as hs
+from halluscope.plots.latents import summarize_causal_test
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +51,21 @@ def test_the_causal_test_equals_a_manual_residual_edit(ranking, factor):
     model, examples = ranking.model, TRAIN[:12]
 
     def compute_preference(hooks):
-        total = 0.0
+        log_probs = defaultdict(list)
         for example in examples:
             tokens = model.encode(example.question, example.answer)
             with torch.no_grad():
-                log_probs = model.lens.run_with_hooks(tokens.ids[None], fwd_hooks=hooks)[0].log_softmax(-1)
-            chosen = log_probs[tokens.answer_start - 1 : -1].gather(
-                1, tokens.ids[tokens.answer_start :, None]
+                logits = model.lens.run_with_hooks(tokens.ids[None], fwd_hooks=hooks)[0]
+            rows, targets = logits[tokens.answer_start - 1 : -1], tokens.ids[tokens.answer_start :]
+            log_probs[example.question, example.hallucinated].append(
+                -cross_entropy(rows, targets, reduction="none")
             )
-            total += float(chosen.mean()) * (-1 if example.hallucinated else 1) / 6
-        return total
+        differences, weights = [], []
+        for question in {example.question for example in examples}:
+            true, false = log_probs[question, False], log_probs[question, True]
+            differences.append(float(torch.cat(true).mean() - torch.cat(false).mean()))
+            weights.append(1 / sum(len(answers) / len(torch.cat(answers)) for answers in (true, false)))
+        return np.average(differences, weights=weights)
 
     def scale_unit(resid, hook):
         return resid + (factor - 1) * resid.relu() * torch.eye(32)[7]
@@ -64,3 +74,12 @@ def test_the_causal_test_equals_a_manual_residual_edit(ranking, factor):
     expected = compute_preference([("blocks.1.hook_resid_post", scale_unit)]) - compute_preference([])
     assert table.change[0] == pytest.approx(expected, abs=1e-4) and (abs(expected) > 1e-3) == (factor != 1)
     assert table.control.tolist() == [False, True, True]
+
+
+def test_an_unclear_causal_effect_is_not_ranked_against_its_controls():
+    table = pd.DataFrame(
+        {"control": [False, True], "change": [0.2, 0.0], "high": 0.5, "factor": 0, "questions": 9}
+    )
+    unclear, clear = (summarize_causal_test(table.assign(low=low)) for low in (-0.1, 0.1))
+    assert "does not clearly change" in unclear and "above" not in unclear
+    assert "raises" in clear and "above the range" in clear

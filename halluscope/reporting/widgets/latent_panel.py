@@ -2,10 +2,11 @@
 
 import ipywidgets as widgets
 import pandas as pd
+from markupsafe import Markup
 
 from halluscope.data import Example
 from halluscope.detector.attribution import LatentExplanation
-from halluscope.plots.markup import render_card, render_tag, render_title
+from halluscope.plots.markup import render_card, render_note, render_tag, render_title
 from halluscope.plots.text import format_latent_names, get_latent_label, replace_control_characters
 from halluscope.red_flags import Latent
 from halluscope.reporting.widgets.controls import OutputPane, StatusLine, create_button, create_dropdown
@@ -90,7 +91,19 @@ class LatentPanel(widgets.VBox):
             conclusion = render_card(render_title("Intervention on held-out questions"), summary)
             figures.append(intervention.plot())
         if latent is not None:
-            dashboard = latent._repr_html_()
+            dashboard = self._render_source_note(latent) + Markup(latent._repr_html_())
             figures.append(latent.plot(label=get_latent_label(latent.statistics, self.investigation.labels)))
         self.intervention_pane.set_content(conclusion)
         self.dashboard_pane.set_content(dashboard, *figures)
+
+    def _render_source_note(self, latent: Latent) -> Markup:
+        """A loaded detector's menu has the training statistics, and its dashboard is computed anew."""
+        key, effect = (latent.dictionary.name, latent.index), latent.statistics.get("effect")
+        rows = [row for row in self.investigation.red_flags if (row["dictionary"], row["latent"]) == key]
+        if not rows or rows[0]["effect"] == effect:
+            return Markup()
+        note = (
+            f"This dashboard was recomputed on the explorer's {len(latent.peaks):,} labeled examples. "
+            "The effect in the menu is from the detector's training data."
+        )
+        return render_card(render_note(note))
