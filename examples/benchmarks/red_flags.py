@@ -107,7 +107,7 @@ def benchmark_replication(data: str, directory: Path, model: str = MODEL):
     """Discoveries under another seed, under labels permuted within questions, and on other questions."""
     ranking, (train, validation, test) = load_ranking(data, model, directory), split_examples(data)
     print(ranking.health.round(3).to_dict("records"))
-    design = build_design(train, ranking.encoded.features, ())
+    design = build_design(train, ranking.encoded.features, (), unit="answer")
 
     def find_discoveries(labels, seed):
         table = compute_latent_effects(ranking.activations, replace(design, labels=labels), seed)
@@ -181,7 +181,7 @@ def benchmark_single_ablations(
         rows.append(estimate_mean(changes, paired.cluster_indices))
     table[["real", "real_low", "real_high"]] = rows
     columns = ["effect", "q_value", "causal_effect", "test_estimate", "real", "real_low", "real_high"]
-    print(table[[*columns, "top_tokens"]].to_string(float_format="{:.3g}".format))
+    print(table[[*columns, "label"]].to_string(float_format="{:.3g}".format))
     print(table[["causal_effect", "test_estimate"]].corrwith(table.real).round(3).to_dict())
 
 

@@ -108,9 +108,10 @@ class SAEProbe(LogisticProbe):
         return probe
 
     def get_training_features(self, model: HookedModel) -> Sequence[Feature]:
-        if dictionaries := self._load_full_dictionaries(model):
+        dictionaries = self._load_full_dictionaries(model)
+        if self.has_pretrained_sae:
             return get_ranking_features(dictionaries)
-        return _get_dictionary_training_features(model)
+        return [*([d.feature for d in dictionaries] or get_candidate_features(model)), *PROPERTY_FEATURES]
 
     def features(self, model: HookedModel) -> dict[str, Feature]:
         labels, columns, start = [], [], 0
@@ -241,9 +242,9 @@ class SAEProbe(LogisticProbe):
             except ModelMismatchError:
                 if self.has_pretrained_sae:
                     raise
-            # The default dictionary does not reconstruct this text, so one is trained as for other models.
-            data = replace(data, features=model.extract(examples, _get_dictionary_training_features(model)))
-        dictionary = train_dictionary(model, data.features, select_best_layer(data), seed=data.seed)
+        # There is no default dictionary, or it does not reconstruct this text.
+        layer = dictionaries[0].site[1] if dictionaries else select_best_layer(data)
+        dictionary = train_dictionary(model, data.features, layer, seed=data.seed)
         return build_ranking(model, [dictionary], examples, data.features, self.adjust_for, True, data.seed)
 
     def _set_ranking(
@@ -267,10 +268,6 @@ class SAEProbe(LogisticProbe):
         ranks = np.linspace(0, len(truthful_peaks) - 1, _QUANTILE_COUNT).round().astype(int)
         self.truthful_quantiles = torch.from_numpy(truthful_peaks[ranks])
         return columns
-
-
-def _get_dictionary_training_features(model: HookedModel) -> list[Feature]:
-    return [*get_candidate_features(model), *PROPERTY_FEATURES]
 
 
 def _find_top_columns(table: pd.DataFrame, k: int) -> Int[np.ndarray, " top"]:

@@ -17,7 +17,8 @@ _MIN_ACTIVE_GROUPS = 3
 _RESAMPLE_COUNT = 200
 _MAX_CLUSTERS = 2048  # more groups are merged, which keeps the clusters independent and bounds the cost
 _MIN_TOPIC_GROUPS = 5
-_MIN_GENERAL_FRACTION = 1 / 3  # of the effect, outside any one topic
+# Outside any one topic, a general latent retains this fraction of its effect, or this significant effect.
+_MIN_GENERAL_FRACTION, _MIN_GENERAL_EFFECT = 1 / 3, 0.2
 _MIN_TOPIC_Z_SCORE = 2.5
 _MAX_DENSE_CELLS = 2**22  # example × latent
 
@@ -121,9 +122,8 @@ class _TopicTest:
     def find_topics(self, products: Matrix, squares: Matrix, effect: PerLatent) -> np.ndarray:
         """Each latent's topic, or "". `effect` is the sum of `products` over the sum of `squares`."""
         products, squares = self._cell_indicator @ products, self._cell_indicator @ squares
-        inside = np.stack(
-            [self._topic_indicator @ x for x in (products, squares, (products - effect * squares) ** 2)]
-        )
+        terms = products, squares, (products - effect * squares) ** 2, products**2
+        inside = np.stack([self._topic_indicator @ term for term in terms])
         outside = inside.sum(1, keepdims=True) - inside
         inside_effect, outside_effect = (_safe_divide(sums[0], sums[1]) for sums in (inside, outside))
         variance = sum(_safe_divide(sums[2], sums[1] ** 2) for sums in (inside, outside))
@@ -132,6 +132,8 @@ class _TopicTest:
         is_specific = self._is_testable[:, None] & (outside[1] > 0.05 * inside[1])
         is_specific &= (remaining_fraction < _MIN_GENERAL_FRACTION) & (excess > 0)
         is_specific &= excess**2 > _MIN_TOPIC_Z_SCORE**2 * variance
+        is_significant_outside = outside[0] ** 2 > _MIN_TOPIC_Z_SCORE**2 * outside[3]
+        is_specific &= ~(is_significant_outside & (np.sign(effect) * outside_effect >= _MIN_GENERAL_EFFECT))
         best = np.where(is_specific, remaining_fraction, np.inf).argmin(0)
         return np.where(is_specific.any(0), self._names[best], "")
 

@@ -114,6 +114,7 @@ def test_an_effect_in_one_topic_only_is_reported_as_specific(topic_count):
     peaks = sample_topic_latents(rng, questions, 40)
     peaks[:, :20] = rng.random((1200, 20)) < 0.1 + 0.3 * labels[:, None]
     peaks[:, 20] = rng.random(1200) < 0.1 + 0.8 * labels * (topics == "topic 1")
+    peaks[:, 0] = 5 + rng.normal(size=1200) + labels * np.where(topics == "topic 1", 6, 1)  # weaker elsewhere
     design = Design(labels, questions, questions, {}, [topics])
     table = compute_latent_effects(create_activations(peaks, rng=rng), design)
     assert (table.q_value[:21] < 0.05).all()
