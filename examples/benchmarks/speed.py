@@ -30,7 +30,7 @@ SHAPES = {
     "smollm2-135m": (576, 1536, 30, 9, 3, 49_152),
     "llama-3-8b": (4096, 14_336, 32, 32, 8, 128_256),
 }
-WORK = ["truthfulqa", "ragtruth", "generation", "stream", "passage"]
+WORK = ["truthfulqa", "ragtruth", "generation", "stream", "passage", "calls"]
 LONG_QUESTION = "Tell me a long story about a lighthouse keeper, in many paragraphs."
 
 
@@ -79,10 +79,16 @@ class Benchmark:
         start, result = clock(), function()
         return clock() - start, result
 
-    def compare(self, work, function, rival, batch_sizes=(1,), describe=lambda *_: ""):
-        """Time both in turns, and print a row with the best time of each, over repeats and batch sizes."""
+    def compare(self, work, function, rival, batch_sizes=(1,), describe=lambda *_: "", prepare=None):
+        """Time both in turns, and print a row with the best time of each, over repeats and batch sizes.
+
+        Each timing starts with empty caches, and after an untimed call of `prepare`.
+        """
         seconds, rival_seconds = np.inf, dict.fromkeys(batch_sizes, np.inf)
         for _ in range(self.args.repeats):
+            self.model.forget()
+            if prepare:
+                prepare()
             elapsed, result = self.measure(function)
             seconds = min(seconds, elapsed)
             for size in batch_sizes:
@@ -174,8 +180,27 @@ class Benchmark:
             lambda size: rivals.run_forward_pass(self.hf_model, text),
         )
 
+    def time_calls(self):
+        """One answer at a time, after another call has cached the system prompt or the passage."""
+        detector, long = self.detector, self.make_long_example(1000)
+        short = hs.Example("What is the capital of Australia?", "The capital of Australia is Sydney.")
+        cases = {
+            "a short answer": (short, hs.Example("Who wrote Emma?", "Jane Austen.")),
+            "a new passage": (long, short),
+            "a repeated passage": (long, hs.Example("What is the topic?", "Sport.", long.context)),
+        }
+        for name, (example, previous) in cases.items():
+            (text,) = self.model.encode_many([example])
+            self.compare(
+                f"`score(...).to_dict()`, {name}, {len(text.ids):,} tokens",
+                lambda example=example: detector.score(example).to_dict(),
+                lambda size, text=text: rivals.run_forward_pass(self.hf_model, text),
+                prepare=lambda previous=previous: detector.score(previous).to_dict(),
+            )
+
     def time_memory(self):
         for token_count in (2000, 4000, 8000):
+            self.model.forget()
             seconds, _ = self.measure(
                 lambda count=token_count: self.detector.score(self.make_long_example(count))
             )

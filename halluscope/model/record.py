@@ -70,8 +70,8 @@ def load_matching_model(
         model = HookedModel(model, template=record["template"], system=record["system"], **options)
     elif options:
         raise InputError(f"{', '.join(options)} cannot be changed on a model that is already loaded.")
-    if (version := record.get("prompt_version", 1)) != model.prompt_encoder.version:
-        model = model.with_prompt_version(version)
+    if record["prompt_version"] != model.prompt_encoder.version:
+        model = model.with_prompt_version(record["prompt_version"])
     if differences := _compare_with_record(model, record):
         raise ModelMismatchError(
             f"The detector was fitted on {record['name']}, and the model {model.name} does not match: "
@@ -111,11 +111,11 @@ def _get_portable_path(path: Path, directory: Path) -> str:
 
 
 def _locate_model(record: dict[str, Any], directory: Path) -> str | Path:
-    if not record.get("reloadable", True):
+    if not record["reloadable"]:
         raise InputError(
             f"The detector was fitted on a model in memory, {record['name']}. Pass it as model=."
         )
-    if not record.get("path"):
+    if not record["path"]:
         return record["name"]
     path = (directory.expanduser().resolve() / Path(record["path"]).expanduser()).resolve()
     if not path.is_dir():

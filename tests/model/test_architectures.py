@@ -6,26 +6,11 @@ from pathlib import Path
 import pytest
 import synthetic
 import tiny
-import torch
 
 import halluscope as hs
-from halluscope.detector.result import Result
 from halluscope.model.engine.fused_model import FUSED_MODEL_TYPES
-from halluscope.model.tokens import ANSWER, Tokens
 
 TRAIN, QUESTION = synthetic.examples(10, spans=True), "What is the capital?"
-
-
-def score_ids(detector, ids):
-    """`score`, on exactly these token ids: a random model's text need not tokenize back to them."""
-    (prompt,), fitted = detector.model.encode_prompts([hs.Example(QUESTION, "")]), detector.fitted_detector
-    roles = torch.tensor([*prompt.roles, *[ANSWER] * len(ids)]).numpy()
-    text = Tokens(
-        torch.cat([prompt.ids, torch.tensor(ids)]), roles, None, prompt.context_end, prompt.answer_start
-    )
-    return Result(
-        fitted, hs.Example(QUESTION, "x"), [""] * len(ids), next(fitted.ensemble.extract_token_values([text]))
-    )
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
@@ -52,7 +37,7 @@ def test_a_detector_fits_scores_streams_saves_and_loads(save_tiny_model, tmp_pat
         patch.setattr(hs.HookedModel, "template", "chat")  # no newline ends the answer
         steps = list(detector.stream(QUESTION, max_new_tokens=tiny.WINDOW - 8))
     assert steps[-1].risk == pytest.approx(
-        score_ids(detector, [step.token_id for step in steps]).risk, abs=1e-4
+        detector.score(QUESTION, "".join(step.text for step in steps)).risk, abs=1e-4
     )
 
     detector.save(tmp_path)

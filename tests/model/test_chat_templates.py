@@ -274,7 +274,6 @@ def test_the_templates_end_of_turn_token_ends_an_answer(model, monkeypatch):
 def test_a_format_1_record_gets_the_prompts_that_it_was_fitted_on(reasoning_directory, tmp_path):
     model = hs.HookedModel(reasoning_directory)
     record = create_model_record(model.with_prompt_version(1), tmp_path)
-    del record["prompt_version"]
     loaded = load_matching_model(record, tmp_path, model, {})
     assert model.tokenizer.decode(loaded.encode("Who?", "Me.").ids).endswith("assistant\nMe.")
     assert model.tokenizer.decode(model.encode("Who?", "Me.").ids).endswith("</think>\n\nMe.")

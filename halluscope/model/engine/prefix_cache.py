@@ -8,7 +8,7 @@ import torch
 from halluscope.model.engine.backend import Backend
 from halluscope.model.engine.prefix_tree import ROOT, NodePath, PrefixTree
 from halluscope.model.engine.runners import FusedRunner, KeysAndValues, Runner
-from halluscope.model.tokens import Tokens
+from halluscope.model.tokens import PROMPT_END, Tokens
 
 MEMORY_LIMIT = 2**29  # bytes on the model's device; the least recently used prefixes are evicted first
 
@@ -33,6 +33,7 @@ class PrefixCache:
         ends = [
             end
             for end in first.prefix_ends
+            if first.roles[:end].max() < PROMPT_END  # a cached row has no signals to read
             if all(np.array_equal(text.sort_key[:end], first.sort_key[:end]) for text in texts)
         ]
         with backend.lock, torch.no_grad():
