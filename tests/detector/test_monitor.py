@@ -59,7 +59,7 @@ def test_the_end_of_turn_token_ends_the_answer_and_is_no_part_of_it(detector, mo
 
 
 def test_a_tokens_signals_are_its_own(detector, red_flag_detector):
-    step = list(detector.stream(QUESTION, max_new_tokens=5))[-1]
+    *_, step = detector.stream(QUESTION, max_new_tokens=12)
     probe, h = detector.probes["centroid"], step.values["centroid", "mean"].flatten(1)
     expected = torch.cosine_similarity(h, probe.hallucinated[None]) - torch.cosine_similarity(
         h, probe.truthful[None]

@@ -63,7 +63,7 @@ def test_top_examples_show_the_passage_and_mark_the_peak_token(detector):
     [
         (0.3, [0.0, 0.1], "raises .* which is above the range of 2 control latents .[+]0.0000 to [+]0.1000"),
         (-0.3, [0.0], "lowers .* which is below the range of 1 control latent "),
-        (0.05, [0.0, 0.1], "does not clearly change .* which is within"),
+        (0.05, [0.0, 0.1], "does not clearly change .* on 40 questions"),
         (0.3, [], "on 40 questions .[+]0.3000 nats per token, 95% interval [+]0.2000 to [+]0.4000., with no"),
     ],
 )

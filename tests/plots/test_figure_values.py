@@ -237,7 +237,9 @@ def test_volcano_draws_every_latent_and_names_the_top_red_flag(detector):
     indices = [int(text[1:].split("<br>")[0].split()[0]) for trace in traces for text in trace.hovertext]
     assert sorted(indices) == sorted(table.index)
     assert_draws(get_points(*traces), np.c_[table.effect[indices], -np.log10(table.q_value[indices])])
-    assert f"#{detector.red_flags(1).latent[0]}" in select_traces(figure, mode="text")[0].text
+    assert f"#{detector.red_flags(1).latent[0]}" in [
+        text.split()[0] for text in select_traces(figure, mode="text")[0].text
+    ]
 
 
 def test_latent_dashboard_draws_its_tables(detector):

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from html import unescape
 
 import numpy as np
@@ -60,8 +61,8 @@ def test_answer_figure_names_the_token_risk_source(result, span_detector):
 
 
 @pytest.mark.parametrize("familiar", [True, False])
-def test_out_of_distribution_input_has_a_warning(result, familiar, monkeypatch):
-    monkeypatch.setattr(result, "familiar", familiar)
+def test_out_of_distribution_input_has_a_warning(result, familiar):
+    result = replace(result, familiar=familiar)
     texts = [result.plot().layout.title.text, result.plot_waterfall().layout.title.text, result._repr_html_()]
     assert ["do not rely" in text.lower() for text in map(strip_tags, texts)] == [not familiar] * 3
 
@@ -119,7 +120,9 @@ def test_dead_latent_has_a_dashboard():
         pd.DataFrame({"token": ["a", "b"], "logit": [1.0, -1.0]}),
     )
     assert "too rarely" in get_figure_text(plots.latent(name, peaks, examples, outputs))
-    assert "too rarely" in plots.render_latent(name, examples, outputs, pd.DataFrame())
+    assert "too rarely" in plots.render_latent(
+        name, examples, outputs, pd.DataFrame(columns=["dictionary", "latent", "cosine", "effect"])
+    )
 
 
 def test_curves_match_scikit_learn(evaluation):
