@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from corpus import Corpus
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 from torch import nn
-from transformers import AutoModel, AutoTokenizer
+lazy from transformers import AutoModel, AutoTokenizer
 
 from halluscope.data.sentence_kinds import (
     DILATIONS,
@@ -127,9 +127,11 @@ def sample_batches(corpus, vocabulary):
             yield *torch.from_numpy(inputs).unbind(dim=2), torch.tensor([kind for _, kind in batch])
 
 
-def train_network(network, batches, step_count):
+def train_network(network, batches, step_count, learning_rate):
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.1)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=step_count, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, learning_rate, total_steps=step_count, pct_start=0.1
+    )
     losses = []
     for step, (*inputs, kinds) in zip(range(1, step_count + 1), batches, strict=False):
         loss = F.cross_entropy(network(*inputs), kinds, label_smoothing=0.01)
@@ -155,19 +157,38 @@ def save_weights(network, words, path):
     path.write_bytes(save(tensors))
 
 
+@torch.no_grad()
+def load_network(path):
+    """Return the words and the network that `save_weights` wrote, to continue training."""
+    tensors = load_file(path)
+    words = tensors.pop("vocabulary").tobytes().decode().split()
+    weights = {name: torch.from_numpy(tensor).float() for name, tensor in tensors.items()}
+    embedding = weights.pop("embedding")
+    scale = embedding[TUNED_WORD_COUNT:].square().mean().sqrt()
+    network = Network(embedding / scale)
+    weights |= {"projection": weights["projection"] * scale, "offset": torch.zeros_like(network.offset)}
+    network.load_state_dict(weights)
+    return words, network
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_directory", type=Path)
     parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--learning-rate", type=float, default=5e-3)
+    parser.add_argument("--resume", action="store_true", help="continue from the weights at --output")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=WEIGHTS_PATH)
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)
     corpus = Corpus(arguments.data_directory, arguments.seed)
-    words = build_vocabulary(corpus)
-    network = Network(distil_embeddings(words))
+    if arguments.resume:
+        words, network = load_network(arguments.output)
+    else:
+        words = build_vocabulary(corpus)
+        network = Network(distil_embeddings(words))
     vocabulary = {word: index for index, word in enumerate(words)}
-    train_network(network, sample_batches(corpus, vocabulary), arguments.steps)
+    train_network(network, sample_batches(corpus, vocabulary), arguments.steps, arguments.learning_rate)
     save_weights(network, words, arguments.output)
 
 

@@ -22,7 +22,8 @@ UNKNOWN_INDEX = 0
 # A hidden claim costs more than a scored courtesy, so another kind must be much more probable.
 MIN_CLAIM_PROBABILITY = 0.2
 
-_CITATION = re.compile(r"\[\^?[A-Za-z]{0,8} ?\d[\d, -]{0,20}\]|【[^【】]{1,40}】")
+# After a colon or "is", brackets hold a value, not a citation.
+_CITATION = re.compile(r"(?<![:=] )(?<!\bis )\[\^?[A-Za-z]{0,8} ?\d[\d, -]{0,20}\]|【[^【】]{1,40}】")
 _TOKEN = re.compile(
     r"\d+(?:[.,]\d+)*|n't\b|'(?:s|m|d|ll|re|ve)\b|[^\W\d_]+?(?=n't\b)|[^\W\d_]+|[.,;:!?()\"|={}$%@/—-]"
 )

@@ -4,14 +4,12 @@ import re
 
 _MARKER = re.compile(r"</?think>|^[ \t]*```", re.MULTILINE)
 _QUOTED_TAG = re.compile(r"""(?<=[`"'“‘])</?think>[`"'”’]|(?<=`)</?think>|</think>`(?!`)""")
-# An opening tag starts a line or a sentence. In "<think> and </think> are tags", it is the subject.
-_OPENING_TAG = re.compile(
-    r"(?:^|(?<=[.!?>\ufeff]))[ \t]*+<think>(?! (?:and|or|is|tags?|blocks?|tokens?)\b"
-    r"|(?:\.\.\.|…)</think> [a-z])",
-    re.MULTILINE,
+_SENTENCE_INITIAL_TAG = re.compile(r"(?:^|(?<=[.!?>\ufeff]))[ \t]*+<think>", re.MULTILINE)
+# These are words of a sentence, as in "<think> opens the block" and "It ends with </think>."
+_MENTIONED_OPENING_TAG = re.compile(r"<think>(?: [a-z(]|(?:\.\.\.|…)</think> [a-z])")
+_MENTIONED_CLOSING_TAG = re.compile(
+    r"(?<=[\w,:] |.\()</think>(?: [a-z(]|[.,;:)]|\s*+\Z)|(?:\A|(?<=\.\.\.)|(?<=…))</think> [a-z]"
 )
-# A closing tag between words, as in "The </think> tag" or "It ends with </think>.", is part of a sentence.
-_MENTIONED_CLOSING_TAG = re.compile(r"(?<=[\w,:] |.\()</think>(?: [a-z(]|[.,;:)]|\s*+\Z)|\A</think> [a-z]")
 
 
 def find_thoughts(answer: str) -> list[tuple[int, int]]:
@@ -22,18 +20,24 @@ def find_thoughts(answer: str) -> list[tuple[int, int]]:
     """
     if "think>" not in answer:
         return []
-    openings = {match.end() for match in _OPENING_TAG.finditer(answer)}
-    blocks, start, is_in_code, is_first_tag = [], None, False, True
+    opening_ends = {match.end() for match in _SENTENCE_INITIAL_TAG.finditer(answer)}
+    blocks = []
+    start: int | None = 0
+    # A tentative block counts only if a closing tag that is not a mere mention ends it.
+    is_tentative, is_in_code = True, False
     for marker in _MARKER.finditer(answer):
-        if marker[0].endswith("```"):
-            is_in_code ^= start is None
-        elif is_in_code or _QUOTED_TAG.match(answer, marker.start()):
+        is_in_thought = start is not None and not is_tentative
+        if is_in_code or marker[0].endswith("```"):
+            is_in_code ^= marker[0].endswith("```") and not is_in_thought
+        elif _QUOTED_TAG.match(answer, marker.start()):
             continue
-        elif marker[0] == "<think>":
-            is_first_tag = False
-            if start is None and marker.end() in openings:
-                start = marker.start()
-        elif start is not None or (is_first_tag and not _MENTIONED_CLOSING_TAG.match(answer, marker.start())):
-            blocks.append((start or 0, marker.end()))
-            start, is_first_tag = None, False
-    return blocks if start is None else [*blocks, (start, len(answer))]
+        elif marker[0] == "</think>":
+            if start is not None and (
+                is_in_thought or not _MENTIONED_CLOSING_TAG.match(answer, marker.start())
+            ):
+                blocks.append((start, marker.end()))
+            start = None
+        elif not is_in_thought:
+            start = marker.start() if marker.end() in opening_ends else None
+            is_tentative = bool(_MENTIONED_OPENING_TAG.match(answer, marker.start()))
+    return blocks if start is None or is_tentative else [*blocks, (start, len(answer))]
