@@ -39,6 +39,12 @@ _EXPANSIONS = {
 }
 # Each of these can start another assertion, so the clause after it must pass on its own.
 _CLAUSE_BOUNDARY = re.compile(r"[;—]|\s-\s|\b(?:but|although|because|however)\b")
+# Necessary for a refusal, never sufficient: the network is unreliable on ungrammatical text.
+_REFUSAL_CUE = re.compile(
+    r"n['’]t|\b(?:I|me|my|we|our|n/a|no\w*|never|neither|cannot|dunno|idk|beyond|out\w*|silent|absent|hard|"
+    r"(?:un|in(?:suff|adeq|con|comp)|ir|imposs|lack|omit|miss|fail|declin|refus|empty|zero|short|vague)\w*)\b",
+    re.IGNORECASE,
+)
 
 
 @lru_cache(maxsize=1024)  # Each streamed step classifies the earlier sentences again.
@@ -50,7 +56,8 @@ def classify_sentence(sentence: str) -> SentenceKind:
     clauses = [clause for clause in _CLAUSE_BOUNDARY.split(sentence)[1:] if any(map(str.isalnum, clause))]
     if any(predict_probabilities(clause).argmax() == 0 for clause in clauses):
         return "claim"
-    return KINDS[probabilities.argmax()]
+    kind = KINDS[probabilities.argmax()]
+    return "claim" if kind == "refusal" and not _REFUSAL_CUE.search(sentence) else kind
 
 
 def tokenize_sentence(sentence: str) -> list[tuple[str, bool]]:

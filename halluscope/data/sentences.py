@@ -20,6 +20,7 @@ _WORD, _NON_SPACE = re.compile(r"\w"), re.compile(r"\S")
 _SENTENCE_SUFFIX = re.compile(
     r"(?<!\s)(?:[*_~]++(?!\w))?(?: ?[\u200d\ufe0f\u263a\u2764\U0001f300-\U0001faff])*+"
 )
+_UNICODE_SPACE = re.compile(r"[^\S\x00-\x7f]")  # The segmenter can panic on a multibyte space.
 _WINDOW_LENGTH = 20_000  # The segmenter is quadratic in the number of quotations that it receives.
 
 
@@ -59,7 +60,7 @@ def _find_sentence_ends(line: str, offset: int) -> Iterator[int]:
 
 def _segment_text(text: str) -> Iterator[int]:
     """Yield the segmenter's sentence ends. Each window starts at the previous one's last sentence."""
-    start = 0
+    text, start = _UNICODE_SPACE.sub(" ", text), 0
     while start < len(text):
         window = text[start : start + _WINDOW_LENGTH]
         ends = [start + sentence["end_index"] for sentence in get_sentence_boundaries("en", window)]

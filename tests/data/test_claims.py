@@ -37,6 +37,7 @@ CLAIMS = [
     "Of course!",
     "Ida Lund",
     "1902",
+    "long old small book answer",
     "[1]",
     "Here it is: [1, 2]",
     "Столица — Осло.",
