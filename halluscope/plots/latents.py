@@ -29,6 +29,7 @@ from halluscope.plots.text import (
     get_latent_label,
     truncate_line,
     truncate_text,
+    wrap_text,
 )
 from halluscope.plots.token_text import COLUMN_COUNT, build_token_text_panel, extract_peak_window
 
@@ -40,9 +41,10 @@ _CATEGORY_MARKERS: dict[str, Spec] = {
     "red flag": {"color": HALLUCINATED_COLOR, "symbol": "diamond"},
     "truthful": {"color": TRUTHFUL_COLOR},
     "shortcut": {"color": BLACK, "symbol": "x"},
-    "specific to a topic": {"color": BLACK, "symbol": "square-open"},
+    "one topic": {"color": BLACK, "symbol": "square-open"},
 }
 _MAX_LABELS_PER_SIDE = 5
+_NAME_WIDTH, _LINE_HEIGHT = 32, 18  # columns; pixels
 
 
 def ranking(top: pd.DataFrame, labels: Labels | None = None) -> Figure:
@@ -56,11 +58,19 @@ def ranking(top: pd.DataFrame, labels: Labels | None = None) -> Figure:
     estimates = top[["effect", "low", "high"]]
     panel = build_interval_panel(names, estimates, _categorize_latents(top), _CATEGORY_MARKERS, _EFFECT_TITLE)
     panel.vertical_lines, panel.x_axis["rangemode"] = [0], "tozero"
+    lines = [
+        wrap_text(truncate_line(names[row], 2 * _NAME_WIDTH + 16), _NAME_WIDTH)
+        for row in panel.y_axis["tickvals"]
+    ]
+    panel.y_axis["ticktext"] = ["<br>".join(name_lines) for name_lines in lines]
+    panel.height = max(panel.height, len(lines) * (4 + _LINE_HEIGHT * max(map(len, lines), default=1)))
     is_truthful = len(top) and (top.effect < 0).all()
     title = "Latents correlated with truthful answers" if is_truthful else "Red-flag latents"
     notes = ["Lines are 95% intervals." if len(top) else NO_LATENTS_MESSAGE]
     if top.shortcut.any():
         notes.append("Shortcut: length, negation or wording explains over half of the unadjusted effect.")
+    if "one topic" in _categorize_latents(top):
+        notes.append("One topic: most of the effect is lost outside one task or topic.")
     caption = "The further a latent is from zero, the more its activation differs on errors."
     return build_figure(title, panel, notes=notes, caption=caption)
 
@@ -107,8 +117,11 @@ def volcano(table: pd.DataFrame, labels: Labels | None = None) -> Figure:
     )
     candidates = rows[rows.has_label | rows.is_top | (rows.q_value < _SIGNIFICANCE_LEVEL)]
     named = candidates.groupby(candidates.effect > 0).head(_MAX_LABELS_PER_SIDE)
+    # A latent's own label is too long to place beside its point, so only the hover text has it.
     texts = [
-        truncate_line(row["custom_label"] if row["has_label"] else format_latent_name(row), 24)
+        truncate_line(row["custom_label"], 24)
+        if row["has_label"]
+        else format_latent_name(row | {"label": "", "top_tokens": None})
         for row in named.to_dict("records")
     ]
     points, anchors = (subset[["effect", "significance"]].to_numpy(float) for subset in (rows, named))
