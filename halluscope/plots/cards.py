@@ -232,7 +232,7 @@ def render_latent(
         parts.append(render_table(rows.assign(example=pd.Series(texts, examples.index, object))))
     promoted, suppressed = (render_token_list(rows.token) for rows in split_output_tokens(output_tokens))
     parts.append(render_key_values({"promotes": promoted, "suppresses": suppressed}))
-    rows = similar[["latent", "cosine", "effect"]].assign(
+    rows = similar.filter(["latent", "cosine", "effect"]).assign(
         latent=[format_latent_name(row) for row in similar.to_dict("records")]
     )
     return render_card(*parts, render_details("Similar latents", render_table(rows)))

@@ -30,7 +30,12 @@ from halluscope.red_flags.ranking import (
     select_top_latents,
 )
 from halluscope.red_flags.statistics import count_active_groups
-from halluscope.red_flags.thresholds import FIRED_COLUMNS, fit_activation_thresholds, interpolate_thresholds
+from halluscope.red_flags.thresholds import (
+    FIRED_COLUMNS,
+    FIRED_DTYPES,
+    fit_activation_thresholds,
+    interpolate_thresholds,
+)
 from halluscope.red_flags.token_properties import PROPERTY_FEATURES
 from halluscope.sae import Dictionary, load_dictionaries
 from halluscope.sae.dictionary import resolve_latents
@@ -184,9 +189,7 @@ class SAEProbe(LogisticProbe):
         length = answer_length or len(values["latents"])
         is_unusual = peaks.numpy() > interpolate_thresholds(self.activation_thresholds, length)
         table = table.loc[is_unusual, FIRED_COLUMNS].reset_index(drop=True)
-        return table.astype(
-            {"dictionary": str, "label": str}
-        )  # A checkpoint has no dtype for an empty column.
+        return table.astype(FIRED_DTYPES)  # A checkpoint has no dtypes for an empty table.
 
     def state_dict(self) -> dict[str, Any]:
         """Of a pruned dictionary's ranking, only the retained, significant and top rows are included."""

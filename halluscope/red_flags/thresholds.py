@@ -7,8 +7,11 @@ from jaxtyping import Bool, Float
 from halluscope.sae.encoding import Activations
 
 # The columns of a table of the red flags in one answer.
-FIRED_COLUMNS = ["dictionary", "latent", "label", "position", "activation", "percentile"]
-FIRED_COLUMNS += ["effect", "q_value", "shortcut", "label_score", "supervised"]
+FIRED_DTYPES = {
+    "dictionary": str, "latent": int, "label": str, "position": int, "activation": float, "percentile": float,
+    "effect": float, "q_value": float, "shortcut": bool, "label_score": float, "supervised": bool,
+}  # fmt: skip
+FIRED_COLUMNS = list(FIRED_DTYPES)
 # The expected flag count of a truthful answer. It is below 1 to allow for a shift in the data.
 _FALSE_FLAG_BUDGET = 0.7
 _MAX_FALSE_FLAG_RATE = 0.1  # of one flag
