@@ -10,6 +10,7 @@ from halluscope.probes.entity import EntityProbe
 from halluscope.probes.likelihood import LikelihoodProbe
 from halluscope.probes.linear import LinearProbe
 from halluscope.probes.lookback import LookbackProbe
+from halluscope.probes.mlp import MLPProbe
 from halluscope.probes.sae import SAEProbe
 from halluscope.probes.steering.probe import SteeringProbe
 from halluscope.probes.window import WindowProbe
@@ -24,7 +25,9 @@ PROBE_REGISTRY: dict[str, type[Probe]] = {
     "steering": SteeringProbe,
     "window": WindowProbe,
     "entity": EntityProbe,
+    "mlp": MLPProbe,
 }
+_TRAINABLE_KINDS = [kind for kind in PROBE_REGISTRY if kind != "mlp"]
 DEFAULT_PROBES = ("centroid", "lookback", "sae", "linear", "likelihood")
 
 type ProbeSpec = str | Probe | Sequence[str | Probe] | None
@@ -37,9 +40,9 @@ def resolve_probes(probes: ProbeSpec, sae: Any = None, force_sae: bool = False) 
     elif isinstance(probes, str | Probe):
         probes = [name.strip() for name in probes.split(",")] if isinstance(probes, str) else [probes]
     for probe in probes:
-        if not isinstance(probe, Probe) and not (isinstance(probe, str) and probe in PROBE_REGISTRY):
+        if not isinstance(probe, Probe) and not (isinstance(probe, str) and probe in _TRAINABLE_KINDS):
             raise InputError(
-                f"Unknown probe {probe!r}. Choose from {', '.join(PROBE_REGISTRY)}, or pass a `Probe` object."
+                f"Unknown probe {probe!r}. Choose from {', '.join(_TRAINABLE_KINDS)}, or pass a `Probe` object."
             )
     if sae is not None and "sae" not in probes:
         raise InputError("`sae` was given, but 'sae' is not among the probes' names.")

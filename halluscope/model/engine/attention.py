@@ -90,6 +90,10 @@ class _BlockGroup:
             _select(cached, self._slot_index).unflatten(0, (block_count, -1)).transpose(1, 2)
             for cached in (keys, values)
         )
+        # PyTorch's fused CPU kernel does not use bfloat16 instructions, and takes twice as long as products.
+        uses_products = query.is_cpu and query.dtype == torch.bfloat16
+        if self._visible is None and uses_products:
+            return _attend_chain_by_products(query, key[0], value[0], settings.scale)
         if self._visible is None:
             return scaled_dot_product_attention(
                 query.transpose(0, 1)[None],
@@ -110,6 +114,8 @@ class _BlockGroup:
             )
         if settings.needs_eager:
             output = compute_pattern(query, key, self._bias, settings).to(value.dtype) @ value
+        elif uses_products:
+            output = (query * settings.scale @ key.mT).add_(self._bias).softmax(-1) @ value
         else:
             output = scaled_dot_product_attention(query, key, value, self._bias, scale=settings.scale)
         return rearrange(output, "block kv_head (r query) d -> (block query) (kv_head r) d", **axes)
@@ -226,6 +232,27 @@ class AttentionPlan:
             visible = (distance >= 0) & (distance < (self._window or slot_count))
             groups.append(_BlockGroup(rows[blocks], slots[blocks, :width], visible, self._device))
         return groups
+
+
+def _attend_chain_by_products(
+    query: Float[Tensor, "query head d"],
+    key: Float[Tensor, "kv_head key d"],
+    value: Float[Tensor, "kv_head key d_value"],
+    scale: float,
+) -> Float[Tensor, "query head d_value"]:
+    """Causal attention for the last rows of a path, in blocks whose scores stay in the processor's cache."""
+    outputs, end = [], key.shape[1] - len(query)
+    key, value = key.contiguous(), value.contiguous()
+    for block in (query * scale).split(_BLOCK_ROWS):
+        row_count, end = len(block), end + len(block)
+        scores = (
+            rearrange(block, "row (kv_head r) d -> kv_head (r row) d", kv_head=len(key)) @ key[:, :end].mT
+        )
+        future = block.new_full((row_count, row_count), -torch.inf).triu_(1)
+        scores.view(-1, row_count, end)[..., -row_count:] += future
+        output = scores.softmax(-1) @ value[:, :end]
+        outputs.append(rearrange(output, "kv_head (r row) d -> row (kv_head r) d", row=row_count))
+    return torch.cat(outputs)
 
 
 def _get_padded_sizes(descending_sizes: Int[np.ndarray, " block"]) -> Int[np.ndarray, " block"]:
