@@ -76,11 +76,13 @@ def find_scripts(examples: Sequence[Example]) -> list[str]:
     return sorted(name for name, count in counts.items() if count >= _MIN_SCRIPT_FREQUENCY * len(examples))
 
 
-def compute_script_novelty(text: str, scripts: Sequence[str]) -> float:
-    """Above 1 if most letters of `text` are not in `scripts`.
+def compute_script_novelty(text: str, scripts: Sequence[str] | None) -> float:
+    """Above 1 if most letters of `text` are not in `scripts`. None accepts all.
 
     The activations do not show this reliably: the last token of a foreign sentence is still a period.
     """
+    if scripts is None:
+        return 0.0
     counts = _count_letter_scripts(text)
     unknown_count = sum(count for script, count in counts.items() if script not in scripts)
     return unknown_count / max(1, counts.total()) / _MAX_UNKNOWN_LETTERS

@@ -40,7 +40,6 @@ _TOKEN_SOURCE_NOTES = {
     "spans": "Token risks come from a probe trained on marked spans.",
     "attribution": "Token risks come from attribution, and are not calibrated.",
 }
-_OOD_WARNING = "This input is unlike the training data, so do not rely on its risk."
 _CHUNK_NOTE = (
     "The context exceeds the model's context length, so it was read in {} overlapping chunks, "
     "and each sentence was scored against the part that supports it best."
@@ -69,6 +68,7 @@ class Result:
         flagged: Whether `risk` exceeds `threshold` and the answer has a claim.
         familiar: Whether the input is in distribution. If not, the risk is unreliable.
         novelty: The distance from the training data; above 1 is out of distribution.
+        ood_reason: A sentence that says why the input is out of distribution, or "".
         signals: Each probe's score, by name.
         token_source: "spans" if token risks were trained on annotated spans, else "attribution".
         span_threshold: The configured or trained threshold. Without one, only a flagged answer has spans.
@@ -84,6 +84,7 @@ class Result:
     flagged: bool
     familiar: bool
     novelty: float
+    ood_reason: str
     signals: dict[str, float]
     token_source: Literal["spans", "attribution"]
     span_threshold: float
@@ -234,17 +235,8 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The input, the scores, and the token, span, sentence and red-flag tables, as plain JSON values."""
         names = ["question", "answer", "context", "risk", "decision", "flagged", "familiar", "threshold"]
-        names += [
-            "logit",
-            "novelty",
-            "signals",
-            "token_source",
-            "stopped",
-            "abstained",
-            "reason",
-            "chunked",
-            "chunks",
-        ]
+        names += ["logit", "novelty", "ood_reason", "signals", "token_source"]
+        names += ["stopped", "abstained", "reason", "chunked", "chunks"]
         tables = {name: getattr(self, name) for name in ("tokens", "spans", "sentences", "red_flags")}
         return {name: getattr(self, name) for name in names} | {
             name: json.loads(table.to_json(orient="records", double_precision=15))
@@ -371,7 +363,7 @@ class Result:
 
     @property
     def _warnings(self) -> list[str]:
-        return [] if self.familiar else [_OOD_WARNING]
+        return [] if self.familiar else [f"{self.ood_reason} Do not rely on the risk."]
 
     def _normalize_contributions(self) -> Float[np.ndarray, " token"]:
         """Token contributions, min-max scaled and squared.
@@ -425,6 +417,7 @@ def create_result(detector: FittedDetector, reading: Reading, is_stopping: bool 
         flagged=is_flagged,
         familiar=batch.is_familiar.item(),
         novelty=batch.novelty.item(),
+        ood_reason=batch.ood_reasons[0],
         signals={name: score.item() for name, score in batch.probe_scores.items()},
         token_source="spans" if probe else "attribution",
         span_threshold=span_threshold,
@@ -433,5 +426,5 @@ def create_result(detector: FittedDetector, reading: Reading, is_stopping: bool 
         answer=example.answer,
         context=example.context,
         example=example,
-        _source=_Source(detector, reading, detector.risk_model.get_applied_calibration(batch, 0)),
+        _source=_Source(detector, reading, batch.calibrations[0]),
     )

@@ -1,15 +1,15 @@
 """The decision layer: maps probe scores to risks and decisions, and defines the output columns."""
 
 import copy
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 from scipy.special import expit
+from scipy.stats import mannwhitneyu
 
 from halluscope.data import Example
 from halluscope.data.example import FIELDS
@@ -21,39 +21,15 @@ from halluscope.detector.calibration import (
     compute_flag_threshold,
     describe_sample_shortfall,
 )
-from halluscope.detector.inputs import get_passage, get_scored_text
+from halluscope.detector.conditions import InputCondition, assign_group, describe_input, split_rows_by_group
+from halluscope.detector.inputs import get_scored_text
 from halluscope.detector.ood import OODDetector, Points, compute_script_novelty
 from halluscope.errors import InputError
 from halluscope.evaluation.baselines import BASELINES, CONTEXT_BASELINES, MODEL_BASELINES
 
 NO_CLAIM_LOGIT = -40.0  # Stands for a risk of 0, and keeps JSON output and sums of contributions finite.
-_UNCOVERED_NOVELTY = 2.0
-_RECORD_KEY = re.compile(r"""["']\w[^"'\n]{0,40}["']\s*:""")
-_MIN_RECORD_KEY_COUNT, _MAX_CHARACTERS_PER_KEY = 2, 400
-
-type PassageKind = Literal["prose", "record"]
-
-
-@dataclass(frozen=True)
-class InputCondition:
-    """The inputs that a calibration group covers. Lengths are inclusive character counts; None is no limit.
-
-    An input without a passage has a passage length of 0. The answer length is that of its claims.
-    """
-
-    min_passage_length: int = 0
-    max_passage_length: int | None = None
-    passage_kind: PassageKind | None = None
-    min_answer_length: int = 0
-    max_answer_length: int | None = None
-
-    def compare_with(self, passage: str, claims: str) -> tuple[bool, bool, bool]:
-        """Whether the passage's length, its kind and the answer's length match, in order of importance."""
-        return (
-            _is_in_range(len(passage), self.min_passage_length, self.max_passage_length),
-            self.passage_kind is None or self.passage_kind == detect_passage_kind(passage),
-            _is_in_range(len(claims), self.min_answer_length, self.max_answer_length),
-        )
+_MIN_AUROC, _SIGNIFICANCE_LEVEL = 0.6, 0.05
+_UNRELIABLE_NOVELTY = 2.0  # Of an input that no group covers, or whose group is at chance.
 
 
 @dataclass(frozen=True)
@@ -64,6 +40,8 @@ class CalibrationGroup:
         peak_logits: The maximum running raw logit of held-out truthful answers, for the stop threshold.
         fixed_threshold: The raw logit of `set_threshold`, which overrides the false-alarm rate.
         ood_detector: Replaces that of the `RiskModel`, and reads the same layer.
+        auroc: That of the held-out answers, or None if it is not recorded.
+        p_value: That of the one-sided test of `auroc` against 0.5.
     """
 
     calibration: Calibration
@@ -71,11 +49,29 @@ class CalibrationGroup:
     peak_logits: Float[np.ndarray, " answer"] = field(default_factory=lambda: np.zeros(0))
     fixed_threshold: float | None = None
     ood_detector: OODDetector | None = None
+    auroc: float | None = None
+    p_value: float = 0.0
 
     @classmethod
-    def fit(cls, scores: ScoreMatrix, labels: Column, **fields: Any) -> Self:
-        """Fit on held-out probe scores. `fields` are the other attributes."""
-        return cls(Calibration.fit(scores, labels), **fields)
+    def fit(
+        cls, scores: ScoreMatrix, labels: Column, sets_threshold: Mask | bool = True, **fields: Any
+    ) -> Self:
+        """Fit on held-out probe scores, as `Calibration.fit` does. `fields` are the other attributes."""
+        calibration = Calibration.fit(scores, labels, sets_threshold)
+        group = cls(calibration, **fields).with_auroc(calibration.compute_raw_logit(scores), labels)
+        # The weights favor the probes that are best on these labels, hence Bonferroni's correction.
+        return copy.replace(group, p_value=min(1.0, group.p_value * scores.shape[1]))
+
+    def with_auroc(self, raw_logits: Column, labels: Column) -> Self:
+        """Return a copy that records the accuracy of held-out `raw_logits`. NaN values are ignored."""
+        hallucinated, truthful = (raw_logits[np.isfinite(raw_logits) & (labels == label)] for label in (1, 0))
+        test = mannwhitneyu(hallucinated, truthful, alternative="greater")
+        auroc = float(test.statistic / (len(hallucinated) * len(truthful)))
+        return copy.replace(self, auroc=auroc, p_value=float(test.pvalue))
+
+    @property
+    def is_at_chance(self) -> bool:
+        return self.auroc is not None and (self.auroc < _MIN_AUROC or self.p_value >= _SIGNIFICANCE_LEVEL)
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {
@@ -86,13 +82,12 @@ class CalibrationGroup:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        return cls(
-            Calibration(**state["calibration"]),
-            InputCondition(**state["condition"]),
-            state["peak_logits"],
-            state["fixed_threshold"],
-            state["ood_detector"] and OODDetector(**state["ood_detector"]),
-        )
+        parts = {
+            "calibration": Calibration(**state["calibration"]),
+            "condition": InputCondition(**state["condition"]),
+            "ood_detector": state["ood_detector"] and OODDetector(**state["ood_detector"]),
+        }
+        return cls(**{**state, **parts})
 
 
 @dataclass(frozen=True)
@@ -106,6 +101,8 @@ class ScoreBatch:
     logit: Column
     threshold: Column
     novelty: Column
+    ood_reasons: list[str]  # Empty for a familiar input.
+    calibrations: list[Calibration]  # Those whose `weights`, `slope` and `intercept` gave each logit.
     has_claim: Mask
     is_refusal: Mask
 
@@ -146,9 +143,15 @@ class RiskModel:
     false_alarm_rate: float = 0.1
     base_rate: float | None = None
 
+    @property
+    def conditions(self) -> dict[str, InputCondition]:
+        return {name: group.condition for name, group in self.groups.items()}
+
     def assign_group(self, example: Example) -> tuple[str, bool]:
-        """Return the first group that covers `example` and True, or else the closest group and False."""
-        return assign_group({name: group.condition for name, group in self.groups.items()}, example)
+        return assign_group(self.conditions, example)
+
+    def split_rows(self, examples: Sequence[Example]) -> dict[str, Int[np.ndarray, " row"]]:
+        return split_rows_by_group(self.conditions, examples)
 
     def predict(
         self,
@@ -169,20 +172,28 @@ class RiskModel:
         texts = [get_scored_text(example.answer) for example in examples]
         has_claim = np.array([text.has_claim for text in texts])
         names, is_covered = map(np.array, zip(*map(self.assign_group, examples), strict=True))
-        novelty = np.where(is_covered, 0, _UNCOVERED_NOVELTY)
-        if self.scripts is not None:
-            contents = [example.question + text.text for example, text in zip(examples, texts, strict=True)]
-            novelty = np.maximum(novelty, [compute_script_novelty(text, self.scripts) for text in contents])
+        contents = [example.question + text.text for example, text in zip(examples, texts, strict=True)]
+        script_novelty = np.array([compute_script_novelty(text, self.scripts) for text in contents])
+        novelty = np.maximum(script_novelty, np.where(is_covered, 0, _UNRELIABLE_NOVELTY))
         raw_logit, raw_threshold, logit, threshold = np.zeros((4, len(examples)))
+        calibrations, ood_reasons = np.empty(len(examples), object), [""] * len(examples)
         for name in np.unique(names).tolist():
-            rows, calibration = names == name, self.get_calibration(name)
+            group, calibration, rows = self.groups[name], self.get_calibration(name), names == name
             if ood_features is not None:
-                ood_detector = self.groups[name].ood_detector or self.ood_detector
+                ood_detector = group.ood_detector or self.ood_detector
                 novelty[rows] = np.maximum(novelty[rows], ood_detector.compute_novelty(ood_features[rows]))
             raw_logit[rows] = calibration.compute_raw_logit(probe_scores[rows], novelty[rows] <= 1)
             raw_threshold[rows] = self.get_stop_threshold(name) if is_stopping else self.get_threshold(name)
             logit[rows] = calibration.compute_logit(raw_logit[rows])
             threshold[rows] = calibration.compute_risk(raw_threshold[rows])
+            calibrations[rows] = np.where(
+                novelty[rows] <= 1, [calibration], [calibration.select_weights(False)]
+            )
+            calibrations[rows & ~has_claim] = copy.replace(calibration, slope=0, intercept=NO_CLAIM_LOGIT)
+            if group.is_at_chance:
+                novelty[rows] = np.maximum(novelty[rows], _UNRELIABLE_NOVELTY)
+        for row in np.flatnonzero(has_claim & (novelty > 1)):
+            ood_reasons[row] = self._explain_ood(examples[row], script_novelty[row])
         return ScoreBatch(
             probe_scores=dict(zip(self.probe_names, probe_scores.T, strict=True)),
             group=names,
@@ -191,21 +202,14 @@ class RiskModel:
             logit=np.where(has_claim, logit, NO_CLAIM_LOGIT),
             threshold=threshold,
             novelty=novelty * has_claim,
+            ood_reasons=ood_reasons,
+            calibrations=calibrations.tolist(),
             has_claim=has_claim,
             is_refusal=np.array([text.claims.segmentation.is_refusal for text in texts]),
         )
 
     def get_calibration(self, name: str) -> Calibration:
         return self.groups[name].calibration.with_base_rate(self.base_rate)
-
-    def get_applied_calibration(self, batch: ScoreBatch, row: int) -> Calibration:
-        """Return the calibration whose `weights`, `slope` and `intercept` gave the logit of one row."""
-        calibration = self.get_calibration(batch.group[row]).select_weights(batch.is_familiar[row])
-        return (
-            calibration
-            if batch.has_claim[row]
-            else copy.replace(calibration, slope=0, intercept=NO_CLAIM_LOGIT)
-        )
 
     def get_threshold(self, name: str) -> float:
         """The raw logit above which an answer of the group is flagged."""
@@ -271,31 +275,17 @@ class RiskModel:
         groups = {name: CalibrationGroup.from_state_dict(group) for name, group in state["groups"].items()}
         return cls(probe_names, groups, OODDetector(**state["ood_detector"]), state["scripts"])
 
-
-def assign_group(conditions: Mapping[str, InputCondition], example: Example) -> tuple[str, bool]:
-    """`RiskModel.assign_group`, for groups that are not fitted yet."""
-    passage, claims = get_passage(example), get_scored_text(example.answer).text
-    matches = {name: condition.compare_with(passage, claims) for name, condition in conditions.items()}
-    name = max(matches, key=matches.__getitem__)
-    return name, all(matches[name])
-
-
-def split_rows_by_group(
-    conditions: Mapping[str, InputCondition], examples: Sequence[Example]
-) -> dict[str, Int[np.ndarray, " row"]]:
-    """Return the rows that each group covers."""
-    assignments = [assign_group(conditions, example) for example in examples]
-    return {name: np.flatnonzero([pair == (name, True) for pair in assignments]) for name in conditions}
-
-
-def detect_passage_kind(passage: str) -> PassageKind:
-    """A record is JSON or a Python literal, which is recognized by the density of its quoted keys."""
-    min_key_count = max(_MIN_RECORD_KEY_COUNT, len(passage) / _MAX_CHARACTERS_PER_KEY)
-    return "record" if "{" in passage and len(_RECORD_KEY.findall(passage)) >= min_key_count else "prose"
-
-
-def _is_in_range(value: int, minimum: int, maximum: int | None) -> bool:
-    return minimum <= value and (maximum is None or value <= maximum)
+    def _explain_ood(self, example: Example, script_novelty: float) -> str:
+        name, is_covered = self.assign_group(example)
+        if script_novelty > 1:
+            return "The text is in another script than the training data."
+        if not is_covered:
+            length = len(get_scored_text(example.answer).text)
+            return f"No calibration group covers a {length:,}-character answer {describe_input(example)}."
+        if self.groups[name].is_at_chance:
+            auroc = self.groups[name].auroc
+            return f"On such input the detector is not reliably above chance (held-out AUROC {auroc:.2f})."
+        return "The model's activations are unlike those on the training data."
 
 
 PROBE_SCORES = "*"  # expands to one column per probe

@@ -40,7 +40,7 @@ _CHUNK_MARGIN_TOKENS = 16  # A chunk's edges may tokenize differently in the pro
 _MIN_CHUNK_TOKENS = 32
 
 
-class _ProbeOutputs(NamedTuple):
+class ProbeOutputs(NamedTuple):
     scores: ScoreMatrix
     ood_features: Points
     surprisal: Column  # NaN unless it is requested
@@ -68,7 +68,7 @@ def read_examples(
 
 
 def predict_examples(detector: FittedDetector, examples: Sequence[Example]) -> ScoreBatch:
-    outputs = _run_probes(detector.ensemble, examples, detector.encode_claims(examples))
+    outputs = run_probes(detector.ensemble, examples, detector.encode_claims(examples))
     return detector.risk_model.predict(outputs.scores, outputs.ood_features, examples)
 
 
@@ -86,7 +86,7 @@ def score_texts(
     """The score table of `examples`, encoded as `texts`. With `keep=False`, the feature cache is bypassed."""
     if not texts:
         return pd.DataFrame(columns=get_score_columns(detector.probes))
-    outputs = _run_probes(detector.ensemble, examples, texts, keep, with_surprisal)
+    outputs = run_probes(detector.ensemble, examples, texts, keep, with_surprisal)
     batch = detector.risk_model.predict(outputs.scores, outputs.ood_features, examples)
     table = build_score_table(batch, np.array([requires_chunks(detector.model, text) for text in texts]))
     return table.assign(**{SURPRISAL: outputs.surprisal}) if with_surprisal else table
@@ -94,13 +94,13 @@ def score_texts(
 
 @show_activity("Scoring")
 @torch.no_grad()
-def _run_probes(
+def run_probes(
     ensemble: ProbeEnsemble,
     examples: Sequence[Example],
     texts: Sequence[Tokens],
     keep: bool = True,
     with_surprisal: bool = False,
-) -> _ProbeOutputs:
+) -> ProbeOutputs:
     model, surprisal = ensemble.model, np.full(len(texts), np.nan)
     scores = np.zeros((len(texts), len(ensemble.probes)))
     ood_features = torch.zeros(len(texts), model.n_heads * model.architecture.d_head)
@@ -125,7 +125,7 @@ def _run_probes(
         store_outputs(rows[indices], ensemble.select_features(batch))
         if with_surprisal:
             surprisal[rows[indices]] = compute_summed_surprisal(batch)
-    return _ProbeOutputs(scores, ood_features, surprisal)
+    return ProbeOutputs(scores, ood_features, surprisal)
 
 
 def compute_summed_surprisal(features: Features) -> Column:

@@ -2,23 +2,28 @@
 
 import copy
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from halluscope.data import Example, Examples
+from halluscope.data import Examples
 from halluscope.data.contradictions import find_copied_rows
 from halluscope.detector.calibration import (
-    Calibration,
     ScoreMatrix,
     compute_precision_threshold,
     describe_sample_shortfall,
     get_min_sample_count,
+)
+from halluscope.detector.conditions import (
+    InputCondition,
+    describe_input,
+    narrow_condition,
+    select_group_conditions,
+    split_rows_by_group,
 )
 from halluscope.detector.detector import DetectorState, FittedDetector, Provenance
 from halluscope.detector.ensemble import OOD_KEY, ProbeEnsemble, Reduced
@@ -26,8 +31,8 @@ from halluscope.detector.inputs import find_claim_rows, get_passage, select_clai
 from halluscope.detector.monitor import MIN_TOKENS_BEFORE_STOP
 from halluscope.detector.ood import OODDetector, create_ood_feature, find_scripts, select_ood_layer
 from halluscope.detector.prompt_risk import PromptScorer, create_prompt_features, select_prompt_layers
-from halluscope.detector.risk_model import CalibrationGroup, InputCondition, RiskModel, split_rows_by_group
-from halluscope.detector.scoring import predict_examples, read_examples
+from halluscope.detector.risk_model import CalibrationGroup, RiskModel
+from halluscope.detector.scoring import predict_examples, read_examples, run_probes
 from halluscope.errors import InputError
 from halluscope.evaluation.baselines import Baselines
 from halluscope.model import Feature, Features, HookedModel
@@ -37,8 +42,7 @@ from halluscope.probes.protocols import ContextSpecific
 from halluscope.probes.spans import find_best_f1_threshold, get_token_labels
 from halluscope.progress import show_activity, track_progress
 
-_MIN_GROUP_SIZES = {False: 120, True: 30}  # Answers of each label, for a calibration group of their own.
-_MIN_SHORT_PASSAGE_COUNT = 30
+_MIN_NEW_GROUP_SIZE, _OOD_FOLD_COUNT = 20, 5
 # The sample of truthful answers for a stop threshold.
 _MIN_STOP_ANSWERS, _MAX_STOP_ANSWERS, _STOP_TOKEN_BUDGET, _MIN_GENERATED_ANSWERS = 40, 150, 2000, 10
 
@@ -106,36 +110,19 @@ def fit_state(model: HookedModel, probes: Sequence[Probe], examples: Examples, s
     return FitResult(state, data, scores, fold_ensembles)
 
 
-def select_group_conditions(examples: Sequence[Example]) -> dict[str, InputCondition]:
-    """Separate the answers with a passage from the others, if there are enough of both.
-
-    Many passages that are shorter than any with spans are another data set. One set of weights cannot suit
-    both, so they join the answers without a passage, if enough others remain.
-    """
-    lengths = np.array([len(get_passage(example)) for example in examples])
-    shortest = max(1, int(min(lengths[[bool(example.spans) for example in examples]], default=0)))
-    short_count = ((lengths > 0) & (lengths < shortest)).sum()
-    for min_length in [shortest, 1] if short_count >= _MIN_SHORT_PASSAGE_COUNT else [1]:
-        counts = Counter(zip(lengths >= min_length, (e.hallucinated for e in examples), strict=True))
-        if all(counts[key] >= _MIN_GROUP_SIZES[key[1]] for key in product((False, True), repeat=2)):
-            return {
-                "without a passage": InputCondition(max_passage_length=min_length - 1),
-                "with a passage": InputCondition(min_passage_length=min_length),
-            }
-    return {"all": InputCondition()}
-
-
 def _fit_group(
     probes: Sequence[Probe], condition: InputCondition, examples: Examples, scores: ScoreMatrix
 ) -> CalibrationGroup:
     if condition.max_passage_length is not None:  # A constant column gets no weight.
         scores = np.where([isinstance(p, ContextSpecific) and p.requires_context for p in probes], 0, scores)
     # Verbatim copies of a passage score far below real answers, so they must not set a threshold.
-    calibration = Calibration.fit(scores, examples.labels, ~find_copied_rows(examples))
+    group = CalibrationGroup.fit(scores, examples.labels, ~find_copied_rows(examples), condition=condition)
     is_transferable = np.array([probe.is_transferable for probe in probes])
     if all(map(get_passage, examples)) and is_transferable.any():
-        calibration = calibration.with_transfer_weights(scores, is_transferable)
-    return CalibrationGroup(calibration, condition)
+        return copy.replace(
+            group, calibration=group.calibration.with_transfer_weights(scores, is_transferable)
+        )
+    return group
 
 
 def add_stop_samples(
@@ -159,7 +146,7 @@ def add_stop_samples(
     is_usable &= find_claim_rows(examples) & ~find_copied_rows(examples)
     examples, folds, risk_model = examples[is_usable], folds[is_usable], detector.state.risk_model
     min_count = max(get_min_sample_count(detector.false_alarm_rate), _MIN_GENERATED_ANSWERS)
-    for name, rows in _split_rows(risk_model, examples).items():
+    for name, rows in risk_model.split_rows(examples).items():
         if len(rows):
             peaks = _compute_peak_logits(
                 detector, name, examples[rows], folds[rows], fold_ensembles, min_count
@@ -191,10 +178,8 @@ def _compute_peak_logits(
             indices = np.flatnonzero(folds[rows] == fold)
             for reading in read_examples(ensemble, examples[rows[indices]], [texts[i] for i in indices]):
                 prefixes = ensemble.reduce_prefixes(reading.values, MIN_TOKENS_BEFORE_STOP)
-                scores, ood_features = (
-                    ensemble.compute_scores(prefixes).detach().numpy(),
-                    prefixes[OOD_KEY][:, 0],
-                )
+                scores = ensemble.compute_scores(prefixes).detach().numpy()
+                ood_features = prefixes[OOD_KEY][:, 0]
                 batch = detector.risk_model.predict(scores, ood_features, [reading.example] * len(scores))
                 trajectories.append(batch.raw_logit)
                 progress.update()
@@ -208,31 +193,36 @@ def _compute_peak_logits(
 
 
 def recalibrate_state(detector: FittedDetector, examples: Examples) -> DetectorState:
-    """Refit the calibration and both thresholds of each group that has enough of `examples`."""
+    """Refit each group that has enough of `examples`, and add one for each kind of input that none covers."""
     state, examples = detector.state, _select_calibration_examples(detector, examples)
-    risk_model, errors, is_used = (
-        state.risk_model.with_fixed_threshold(None),
-        {},
-        np.zeros(len(examples), bool),
-    )
+    groups, errors = dict(state.risk_model.with_fixed_threshold(None).groups), {}
+    is_used, row_count = np.zeros(len(examples), bool), len(examples)
     has_passage = np.array([bool(get_passage(example)) for example in examples], dtype=bool)
     is_scorable = has_passage if state.requires_context and has_passage.any() else np.ones_like(has_passage)
-    for name, rows in _split_rows(risk_model, examples).items():
-        rows, kind = rows[is_scorable[rows]], f" {name}" if len(risk_model.groups) > 1 else ""
-        if error := _find_calibration_error(examples[rows], detector.false_alarm_rate, kind):
+    rows_by_group = _split_calibration_rows(state.risk_model, examples)
+    for name, rows in rows_by_group.items():
+        rows, kind = rows[is_scorable[rows]], f" {name}" if len(rows_by_group) > 1 and name != "all" else ""
+        members = examples[rows]
+        if error := _find_calibration_error(members, detector.false_alarm_rate, kind, name not in groups):
             errors[error] = len(rows)
             continue
-        raw_logits, is_used[rows] = predict_examples(detector, examples[rows]).raw_logit, True
-        calibration = risk_model.groups[name].calibration.refit(raw_logits, examples.labels[rows])
-        risk_model = risk_model.with_group(name, calibration=calibration)
+        is_used[rows] = True
+        if name in groups:
+            raw_logits = predict_examples(detector, members).raw_logit
+            calibration = groups[name].calibration.refit(raw_logits, members.labels)
+            groups[name] = copy.replace(groups[name], calibration=calibration).with_auroc(
+                raw_logits, members.labels
+            )
+        else:
+            groups[name] = _fit_additional_group(detector, members)
     if not is_used.any():
         raise InputError(max(errors, key=errors.__getitem__))
     if not is_used.all():
-        causes = [error for error, row_count in errors.items() if row_count]
-        cause = " ".join(causes) or "They lack a passage, or no calibration group covers them."
+        cause = " ".join(error for error, count in errors.items() if count) or "They lack a passage."
         warnings.warn(
-            f"calibrate left out {(~is_used).sum():,} of {len(examples):,} answers. {cause}", stacklevel=3
+            f"calibrate left out {(~is_used).sum():,} of {row_count:,} answers. {cause}", stacklevel=3
         )
+    risk_model = copy.replace(state.risk_model, groups=groups)
     # The examples of an earlier call still calibrate the groups that this one did not refit.
     kept_keys = state.provenance.calibration_keys if len(risk_model.groups) > 1 else ()
     calibration_keys = sorted({*kept_keys, *examples[is_used].link_keys})
@@ -241,7 +231,37 @@ def recalibrate_state(detector: FittedDetector, examples: Examples) -> DetectorS
     return add_stop_samples(copy.replace(detector, state=state), examples[is_used])
 
 
-def _find_calibration_error(examples: Examples, false_alarm_rate: float, kind: str) -> str | None:
+def _split_calibration_rows(risk_model: RiskModel, examples: Examples) -> dict[str, Int[np.ndarray, " row"]]:
+    """The rows of each group, then the uncovered rows of each kind of input, under a new name."""
+    rows_by_group = defaultdict(list, {name: [] for name in risk_model.groups})
+    for row, example in enumerate(examples):
+        name, is_covered = risk_model.assign_group(example)
+        if not is_covered:
+            name = describe_input(example)
+            while name in risk_model.groups:
+                name += ", of another length"
+        rows_by_group[name].append(row)
+    return {name: np.array(rows, dtype=int) for name, rows in rows_by_group.items()}
+
+
+def _fit_additional_group(detector: FittedDetector, examples: Examples) -> CalibrationGroup:
+    """The group has its own OOD detector, since its activations are unlike those of the training set."""
+    outputs = run_probes(detector.ensemble, examples, detector.encode_claims(examples))
+    condition = narrow_condition(InputCondition(), examples)
+    group = _fit_group(list(detector.probes.values()), condition, examples, outputs.scores)
+    question_indices = np.unique(examples.question_ids, return_inverse=True)[1]
+    indices = question_indices if question_indices.max() >= _OOD_FOLD_COUNT else np.arange(len(examples))
+    layer = detector.risk_model.ood_detector.layer
+    return copy.replace(
+        group, ood_detector=OODDetector.fit(outputs.ood_features, indices % _OOD_FOLD_COUNT, layer)
+    )
+
+
+def _find_calibration_error(
+    examples: Examples, false_alarm_rate: float, kind: str, is_new: bool
+) -> str | None:
+    if is_new and len(examples) < _MIN_NEW_GROUP_SIZE:
+        return f"A new calibration group requires {_MIN_NEW_GROUP_SIZE} answers{kind}, got {len(examples)}."
     if len(set(examples.labels)) < 2:
         return (
             f"Calibration requires both classes among questions{kind} that the detector was not fitted on, "
@@ -254,7 +274,7 @@ def _find_calibration_error(examples: Examples, false_alarm_rate: float, kind: s
 def add_truthful_answers(detector: FittedDetector, examples: Examples) -> DetectorState:
     """Add truthful answers that the probes were not fitted on to the samples of the flag thresholds."""
     risk_model, examples = detector.state.risk_model, examples[find_claim_rows(examples)]
-    for name, rows in _split_rows(risk_model, examples).items():
+    for name, rows in risk_model.split_rows(examples).items():
         if len(rows):
             calibration = risk_model.groups[name].calibration
             logits = np.r_[calibration.truthful_logits, predict_examples(detector, examples[rows]).raw_logit]
@@ -297,10 +317,6 @@ def _select_calibration_examples(detector: FittedDetector, examples: Examples) -
         examples.select_labelled()
     )
     return examples[find_claim_rows(examples)]
-
-
-def _split_rows(risk_model: RiskModel, examples: Examples) -> dict[str, Int[np.ndarray, " row"]]:
-    return split_rows_by_group({name: group.condition for name, group in risk_model.groups.items()}, examples)
 
 
 def _fit_position_threshold(data: TrainingSet) -> float | None:

@@ -6,7 +6,8 @@ import pytest
 import synthetic
 
 import halluscope as hs
-from halluscope.detector.risk_model import CalibrationGroup, InputCondition, detect_passage_kind
+from halluscope.detector.conditions import InputCondition, detect_passage_kind
+from halluscope.detector.risk_model import CalibrationGroup
 
 CONTEXT = "The river is long."
 
