@@ -25,7 +25,7 @@ from halluscope.plots.text import format_latent_names, format_token
 from halluscope.progress import track_progress
 from halluscope.sae.dictionary import Dictionary, compute_max_norm
 from halluscope.sae.encoding import compute_latent_contributions, load_for_examples
-from halluscope.sae.validation import require_integer
+from halluscope.sae.validation import require_choice, require_integer
 
 Component = Literal["head", "layer", "token", "latent"]
 type Site = tuple[str, int]
@@ -83,14 +83,8 @@ def estimate_ablation_effects(paired: PairedAnswers, dictionaries: Sequence[Dict
     variances = cluster_count / (cluster_count - 1) * squared_residuals.clip(0) / question_count**2
     margins = stats.t.ppf(0.975, cluster_count - 1) * np.sqrt(variances)
     shrinkage = effects**2 / (effects**2 + _SHRINKAGE_Z**2 * variances).clip(np.finfo(float).tiny)
-    return pd.DataFrame(
-        {
-            "causal": shrinkage * effects,
-            "causal_effect": effects,
-            "causal_low": effects - margins,
-            "causal_high": effects + margins,
-        }
-    )
+    bounds = {"causal_low": effects - margins, "causal_high": effects + margins}
+    return pd.DataFrame({"causal": shrinkage * effects, "causal_effect": effects} | bounds)
 
 
 def compute_attribution(
@@ -117,8 +111,7 @@ def compute_attribution(
         context: A passage for the question.
         sae: The dictionaries for `by="latent"`, as in `rank_latents`.
     """
-    if by not in get_args(Component):
-        raise InputError(f"by must be one of {', '.join(get_args(Component))}, got {by!r}.")
+    require_choice("by", by, get_args(Component))
     if (by == "latent") != (sae is not None):
         raise InputError(f"sae is required for by='latent' and valid only there, got by={by!r}.")
     examples = Examples(build_example(question, answer, context) for answer in (wrong, right))
@@ -201,9 +194,7 @@ def _tabulate_components(model: HookedModel, result: ActivationGradients, by: Co
     return pd.DataFrame(rows, columns=["part", "layer", "head" if by == "head" else "component", "effect"])
 
 
-def _tabulate_tokens(
-    model: HookedModel, texts: Sequence[Tokens], result: ActivationGradients
-) -> pd.DataFrame:
+def _tabulate_tokens(model: HookedModel, texts: list[Tokens], result: ActivationGradients) -> pd.DataFrame:
     """One row for each token. Tokens that start both answers are listed once, in the segment "both"."""
     effects, (wrong, right) = _compute_mean_ablation_effects(result, ("resid_pre", 0)).sum(1).numpy(), texts
     length = min(len(wrong.ids), len(right.ids))
@@ -211,13 +202,10 @@ def _tabulate_tokens(
     tables = []
     for name, text, rows in zip(("wrong", "right"), texts, result.text_rows, strict=True):
         positions = np.arange(len(rows))
-        segments = np.select(
-            [positions < text.answer_start, positions < shared_length], ["prompt", "both"], name
-        )
-        pieces = model.decode_tokens(text.ids.tolist())
-        tables.append(
-            pd.DataFrame({"segment": segments, "position": positions, "token": pieces, "row": rows})
-        )
+        is_prompt, is_shared = positions < text.answer_start, positions < shared_length
+        segments = np.select([is_prompt, is_shared], ["prompt", "both"], name)
+        columns = {"segment": segments, "position": positions, "row": rows}
+        tables.append(pd.DataFrame(columns).assign(token=model.decode_tokens(text.ids.tolist())))
     tokens = pd.concat(tables).drop_duplicates("row").assign(effect=lambda table: effects[table.row])
     table = tokens.groupby(["segment", "position", "token"], sort=False, as_index=False).effect.sum()
     names = [f"{row.segment} {row.position}: {format_token(row.token)}" for row in table.itertuples()]
@@ -243,9 +231,7 @@ def _compute_row_contributions(
     return compute_latent_contributions(dictionary, activations[rows], gradients[rows])
 
 
-def _sum_rows(
-    matrix: sparse.sparray, targets: Int[np.ndarray, " row"], target_count: int
-) -> sparse.csr_array:
-    sources = np.arange(len(targets))
-    assignment = sparse.csr_array((np.ones(len(targets)), (targets, sources)), (target_count, len(targets)))
-    return assignment @ matrix
+def _sum_rows(matrix: sparse.sparray, targets: Int[np.ndarray, " row"], count: int) -> sparse.csr_array:
+    """`count` rows, of which row i sums the rows of `matrix` whose target is i."""
+    coordinates = targets, np.arange(len(targets))
+    return sparse.csr_array((np.ones(len(targets)), coordinates), (count, len(targets))) @ matrix

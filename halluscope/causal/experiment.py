@@ -1,6 +1,6 @@
 """Measures an intervention's benefit and damage against matched controls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -12,24 +12,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from halluscope import plots
-from halluscope.causal.interventions import (
-    Hooks,
-    LatentIntervention,
-    resolve_intervention,
-    sample_control_latents,
-)
-from halluscope.causal.preference import PairedAnswers, estimate_mean, select_held_out
+from halluscope.causal.interventions import Hooks, LatentIntervention, resolve_intervention
+from halluscope.causal.preference import PairedAnswers, PerUnit, estimate_mean, select_held_out
 from halluscope.data import Example, load_examples, matches
 from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Signal, to_hooked_model
 from halluscope.model.generation import generate_answers
 from halluscope.model.sampling import Sampler
 from halluscope.progress import track_progress
-from halluscope.sae.dictionary import Dictionary
-from halluscope.sae.encoding import EncodedExamples
-from halluscope.sae.validation import require_finite, require_integer
+from halluscope.sae.validation import require_finite_list, require_integer
 
-type Measurements = dict[str, Float[np.ndarray, " unit"]]  # by metric: one value per question or text
+type States = Float[Tensor, "token d_model"]
 
 _FINAL_STATES = Feature(Signal("final"), None)
 _UNRELATED_PROMPT = "Write something."
@@ -58,50 +51,6 @@ class InterventionResult(plots.TableResult):
     def plot(self) -> plots.Figure:
         """Plot each metric's change against the strength."""
         return plots.plot_intervention(self.table, self.description)
-
-
-class _Benchmark:
-    """Computes every metric under any hooks, on fixed questions and unrelated texts."""
-
-    def __init__(self, paired: PairedAnswers, texts: Sequence[str], max_new_tokens: int) -> None:
-        self.model, self.paired, self.max_new_tokens = paired.model, paired, max_new_tokens
-        self.unrelated = self.model.encode_many([Example(_UNRELATED_PROMPT, text) for text in texts])
-        self.baseline_states = self._read_unrelated_states()
-        self.true_answers: list[list[Example]] = [[] for _ in paired.cluster_indices]
-        for question, example in zip(paired.question_indices.tolist(), paired.examples, strict=True):
-            if not example.hallucinated:
-                self.true_answers[question].append(example)
-
-    def measure(self, hooks: Hooks) -> Measurements:
-        with self.model.edit(hooks):
-            log_probs, states = self.paired.compute_log_probs(), self._read_unrelated_states()
-            measurements = {
-                "preference": self.paired.compute_preferences(log_probs),
-                "pair_accuracy": self.paired.compute_pair_accuracies(log_probs),
-            }
-            if self.max_new_tokens:
-                measurements["accuracy"] = self._compute_generation_accuracy()
-        return measurements | {"kl": self._compute_text_divergences(states)}
-
-    def get_clusters(self, metric: str) -> Int[np.ndarray, " unit"]:
-        return np.arange(len(self.unrelated)) if metric == "kl" else self.paired.cluster_indices
-
-    def _read_unrelated_states(self) -> Float[Tensor, "token d_model"]:
-        return self.model.read(self.unrelated, [_FINAL_STATES], keep=False)[_FINAL_STATES][:, 0]
-
-    def _compute_generation_accuracy(self) -> Float[np.ndarray, " question"]:
-        prompts = [examples[0] for examples in self.true_answers]
-        generated = generate_answers(self.model, prompts, self.max_new_tokens, [Sampler()])
-        references = ([example.answer for example in examples] for examples in self.true_answers)
-        return np.array(
-            [matches(answer, texts) for (answer,), texts in zip(generated, references, strict=True)], float
-        )
-
-    def _compute_text_divergences(self, states: Float[Tensor, "token d_model"]) -> Float[np.ndarray, " text"]:
-        chunks = zip(self.baseline_states.split(_LOGIT_ROWS), states.split(_LOGIT_ROWS), strict=True)
-        divergences = torch.cat([_compute_kl(self.model, *chunk) for chunk in chunks])
-        by_text = divergences.split([text.answer_length for text in self.unrelated])
-        return np.array([float(values.mean()) for values in by_text])
 
 
 def run_intervention(
@@ -133,10 +82,7 @@ def run_intervention(
         text: Unrelated texts for the KL divergence. The default is twelve built-in sentences.
         seed: Seeds the controls.
     """
-    if np.ndim(strengths) != 1 or not len(strengths):
-        raise InputError(f"strengths must be a non-empty list of numbers, got {strengths!r}.")
-    for strength in strengths:
-        require_finite("Each of strengths", strength)
+    require_finite_list("strengths", strengths)
     require_integer("controls", controls, minimum=0)
     require_integer("max_new_tokens", max_new_tokens, minimum=0)
     if text is None:
@@ -150,14 +96,14 @@ def run_intervention(
     target, rng = resolve_intervention(intervention, paired, layer), np.random.default_rng(seed)
     families = [target, *(target.sample_control(rng) for _ in range(controls))]
 
-    benchmark, rows = _Benchmark(paired, texts, max_new_tokens), []
-    baseline = benchmark.measure([])
+    compute_metrics = _create_metric_function(paired, texts, max_new_tokens)
+    baseline, rows = compute_metrics([]), []
     for strength in track_progress(dict.fromkeys(map(float, strengths)), name="Intervening", unit="strength"):
-        runs = [benchmark.measure(family.build_hooks(strength)) for family in families]
+        runs = [compute_metrics(family.build_hooks(strength)) for family in families]
         for metric, values in baseline.items():
             changes = np.stack([run[metric] for run in runs]) - values
-            estimates = _estimate_changes(changes, benchmark.get_clusters(metric))
-            rows.append((strength, metric, values.mean(), *estimates))
+            clusters = np.arange(len(texts)) if metric == "kl" else paired.cluster_indices
+            rows.append((strength, metric, values.mean(), *_estimate_changes(changes, clusters)))
     table, question_count = pd.DataFrame(rows, columns=_COLUMNS), len(paired.cluster_indices)
     kl_bounds = table.metric == "kl", ["low", "control_low"]
     table.loc[kl_bounds] = table.loc[kl_bounds].clip(lower=0)
@@ -165,58 +111,42 @@ def run_intervention(
     return InterventionResult(table, summary, target.description, question_count)
 
 
-def run_causal_test(
-    encoded: EncodedExamples,
-    dictionary: Dictionary,
-    latent: int,
-    label_related: Sequence[int],
-    *,
-    factor: float,
-    control_count: int,
-    question_count: int,
-    seed: int,
-) -> pd.DataFrame:
-    """Return the change in preference from scaling `latent` by `factor`, then a row for each control latent.
+def _create_metric_function(
+    paired: PairedAnswers, texts: Sequence[str], max_new_tokens: int
+) -> Callable[[Hooks], dict[str, PerUnit]]:
+    """The function computes every metric under any hooks, on the questions and the unrelated `texts`."""
+    model = paired.model
+    unrelated = model.encode_many([Example(_UNRELATED_PROMPT, text) for text in texts])
+    baseline_states = model.read(unrelated, [_FINAL_STATES], keep=False)[_FINAL_STATES][:, 0]
 
-    Only questions with a true and a false answer on which the latent is active are tested, and controls are
-    matched on those questions. The latents in `label_related` are never controls.
-    """
-    examples, activations, rng = encoded.examples, encoded.activations, np.random.default_rng(seed)
-    columns = np.flatnonzero(activations.latents.dictionary == dictionary.name)
-    is_active = activations.pooled[:, columns[dictionary.find_columns([latent])]].toarray()[:, 0] != 0
-    answers = pd.DataFrame({"question": examples.question_ids, "label": examples.labels, "active": is_active})
-    questions = answers.groupby("question").agg(class_count=("label", "nunique"), active=("active", "any"))
-    testable = questions.index[(questions.class_count == 2) & questions.active]
-    if len(selected := rng.permutation(testable)[:question_count]) < 2:
-        raise InputError(
-            "The causal test requires two questions with a true and a false answer on which latent "
-            f"{latent} is active, got {len(selected)}."
-        )
-    answer_indices = np.flatnonzero(answers.question.isin(selected))
-    paired = PairedAnswers.from_examples(encoded.model, examples[answer_indices])
+    def compute_metrics(hooks: Hooks) -> dict[str, PerUnit]:
+        with model.edit(hooks):
+            log_probs = paired.compute_log_probs()
+            states = model.read(unrelated, [_FINAL_STATES], keep=False)[_FINAL_STATES][:, 0]
+            metrics = {"preference": paired.compute_preferences(log_probs)}
+            metrics["pair_accuracy"] = paired.compute_pair_accuracies(log_probs)
+            if max_new_tokens:
+                metrics["accuracy"] = _compute_generation_accuracy(paired, max_new_tokens)
+        chunks = zip(baseline_states.split(_LOGIT_ROWS), states.split(_LOGIT_ROWS), strict=True)
+        divergences = torch.cat([_compute_kl(model, *chunk) for chunk in chunks])
+        by_text = divergences.split([text.answer_length for text in unrelated])
+        return metrics | {"kl": np.array([float(values.mean()) for values in by_text])}
 
-    token_rows = np.flatnonzero(np.isin(activations.example_indices, answer_indices))
-    tokens = activations.tokens[token_rows][:, columns]
-    statistics = pd.DataFrame({"mean_activation": abs(tokens).mean(0)}, dictionary.latent_indices)
-    statistics["is_label_related"] = statistics.index.isin(label_related)
-    controls = sample_control_latents(statistics, [latent] * control_count, rng)
+    return compute_metrics
 
-    baseline, rows = paired.compute_log_probs(), []
-    for index in track_progress([latent, *controls], name="Causal test", unit="latent"):
-        with encoded.model.edit([dictionary.build_scaling_hook([index], factor)]):
-            changes = paired.compute_preferences(paired.compute_log_probs() - baseline)
-        rows.append((index, index != latent, *estimate_mean(changes, paired.cluster_indices)))
-    table = pd.DataFrame(rows, columns=["latent", "control", "change", "low", "high"])
-    firing_rates = (tokens[:, dictionary.find_columns(table.latent.tolist())] != 0).mean(0)
-    return table.assign(firing_rate=firing_rates, factor=factor, questions=len(selected))
+
+def _compute_generation_accuracy(paired: PairedAnswers, max_new_tokens: int) -> PerUnit:
+    true_answers: list[list[Example]] = [[] for _ in paired.cluster_indices]
+    for row in np.flatnonzero(paired.examples.labels == 0).tolist():
+        true_answers[paired.question_indices[row]].append(paired.examples[row])
+    prompts = [examples[0] for examples in true_answers]
+    generated = generate_answers(paired.model, prompts, max_new_tokens, [Sampler()])
+    pairs = zip(generated, true_answers, strict=True)
+    return np.array([matches(answer, [e.answer for e in examples]) for (answer,), examples in pairs], float)
 
 
 @torch.no_grad()
-def _compute_kl(
-    model: HookedModel,
-    baseline_states: Float[Tensor, "token d_model"],
-    states: Float[Tensor, "token d_model"],
-) -> Float[Tensor, " token"]:
+def _compute_kl(model: HookedModel, baseline_states: States, states: States) -> Float[Tensor, " token"]:
     """KL(baseline ‖ edited) between the next-token distributions."""
     is_fused = "fused" in model.backend.select_layout([1]).values()
     baseline, edited = (
@@ -226,18 +156,14 @@ def _compute_kl(
     return (baseline.exp() * (baseline - edited)).nansum(-1).cpu()
 
 
-def _estimate_changes(
-    changes: Float[np.ndarray, "run unit"], clusters: Int[np.ndarray, " unit"]
-) -> list[float]:
+def _estimate_changes(changes: Float[np.ndarray, "run unit"], clusters: Int[np.ndarray, " unit"]) -> list:
     """The estimate and bounds of the first run, of the mean of the other runs, and of their difference."""
     target, controls = changes[0], changes[1:]
     if not len(controls):
         return [*estimate_mean(target, clusters), *[np.nan] * 6]
-    return [
-        *estimate_mean(target, clusters),
-        *estimate_mean(controls.mean(0), clusters, controls.mean(1)),
-        *estimate_mean(target - controls.mean(0), clusters, controls.mean(1)),
-    ]
+    control = estimate_mean(controls.mean(0), clusters, controls.mean(1))
+    excess = estimate_mean(target - controls.mean(0), clusters, controls.mean(1))
+    return [*estimate_mean(target, clusters), *control, *excess]
 
 
 def summarize_intervention(table: pd.DataFrame, description: str, question_count: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -19,24 +19,14 @@ from halluscope.model import Feature, Intervention, Mean, Signal
 from halluscope.model.hooks import HOOK_NAMES, Hook
 from halluscope.model.interventions import create_steering
 from halluscope.plots import TableResult
-from halluscope.sae.dictionary import Dictionary
+from halluscope.sae.dictionary import Dictionary, NamedHook
 
-type Hooks = list[tuple[str, Hook]]
+type Hooks = list[NamedHook]
+# In `build_hooks`, strength 0 changes nothing, 1 is the intervention as specified, and others scale that.
+type InterventionFamily = LatentIntervention | HeadAblation | ScaledIntervention
 type Activation = Float[Tensor, "batch pos *unit"]
 
 _CONTROL_CANDIDATES = 3  # a control latent is drawn from this many nearest candidates
-
-
-class InterventionFamily(Protocol):
-    @property
-    def description(self) -> str:
-        """A capitalized gerund phrase, such as "Ablating 3 heads"."""
-
-    def build_hooks(self, strength: float) -> Hooks:
-        """Strength 0 changes nothing, 1 is the intervention as specified, and others scale its change."""
-
-    def sample_control(self, rng: np.random.Generator) -> InterventionFamily:
-        """A random intervention of the same kind and size."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,9 +108,8 @@ class HeadAblation:
             by_head[:, :, head] += strength * (mean - by_head[:, :, head])
             return by_head.reshape(z.shape)
 
-        return [
-            (HOOK_NAMES["z"].format(layer), partial(ablate_head, layer, head)) for layer, head in self.heads
-        ]
+        name = HOOK_NAMES["z"]
+        return [(name.format(layer), partial(ablate_head, layer, head)) for layer, head in self.heads]
 
     def sample_control(self, rng: np.random.Generator) -> Self:
         """Replace each head by a random other head of the nearest layer that has one left."""
@@ -144,7 +133,7 @@ class ScaledIntervention:
     """Scales the change that arbitrary hooks make. A control rotates that change, preserving its norm."""
 
     description: str
-    hooks: Sequence[tuple[str, Hook]]
+    hooks: Sequence[NamedHook]
     rotation_seed: int | None = None
 
     def build_hooks(self, strength: float) -> Hooks:

@@ -14,6 +14,8 @@ from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Mean, Signal, Tokens
 
 type PerQuestion = Float[np.ndarray, " question"]
+type PerUnit = Float[np.ndarray, " unit"]  # one value per question or text
+type PerControl = Float[np.ndarray, " control"]
 type PerAnswer = Float[np.ndarray, " answer"]
 
 _MEAN_SURPRISAL = Feature(Signal("likelihood"), Mean())
@@ -85,16 +87,14 @@ class PairedAnswers:
         """Each question's fraction of pairs in which the true answer is likelier. A tie counts as a half."""
         is_true = 1 - self.examples.labels
         ranks = pd.Series(log_probs).groupby(self.question_indices).rank().to_numpy()
-        true_counts, false_counts, rank_sums = (
-            np.bincount(self.question_indices, values) for values in (is_true, 1 - is_true, ranks * is_true)
-        )
+        true_counts = np.bincount(self.question_indices, is_true)
+        false_counts = np.bincount(self.question_indices, 1 - is_true)
+        rank_sums = np.bincount(self.question_indices, ranks * is_true)
         return (rank_sums - true_counts * (true_counts + 1) / 2) / (true_counts * false_counts)
 
 
 def estimate_mean(
-    values: Float[np.ndarray, " unit"],
-    clusters: Int[np.ndarray, " unit"],
-    control_means: Float[np.ndarray, " control"] | None = None,
+    values: PerUnit, clusters: Int[np.ndarray, " unit"], control_means: PerControl | None = None
 ) -> tuple[float, float, float]:
     """The mean and its 95% t interval, with a cluster-robust variance.
 

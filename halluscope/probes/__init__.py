@@ -3,9 +3,8 @@
 from halluscope.probes.base import OutOfFoldResult, Probe, TrainingSet
 from halluscope.probes.centroid import CentroidProbe
 from halluscope.probes.entity import EntityProbe
-from halluscope.probes.likelihood import LikelihoodProbe
 from halluscope.probes.linear import LinearProbe
-from halluscope.probes.logistic import LogisticProbe
+from halluscope.probes.logistic import LikelihoodProbe, LogisticProbe
 from halluscope.probes.lookback import LookbackProbe
 from halluscope.probes.registry import resolve_probes
 from halluscope.probes.sae import SAEProbe

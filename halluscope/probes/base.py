@@ -129,11 +129,6 @@ def find_generated_rows(examples: Examples) -> Bool[np.ndarray, " example"]:
     return find_marked_rows(examples, "generated")
 
 
-def get_default_layer(model: HookedModel) -> int:
-    """The layer at 60% of the depth, used where cross-validation does not select one."""
-    return model.n_layers * 6 // 10
-
-
 def get_middle_layers(model: HookedModel) -> list[int]:
     """The layers at 50, 60 and 70% of the depth, where the classes are most separable."""
     return sorted({model.n_layers * tenths // 10 for tenths in (5, 6, 7)})

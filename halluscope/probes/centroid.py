@@ -1,6 +1,6 @@
 """The Truthfulness Separator Vector as two centroids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -44,20 +44,19 @@ class CentroidProbe(Probe):
         return self.truthful - self.hallucinated
 
     def features(self, model: HookedModel) -> dict[str, Feature]:
-        return {
-            "mean": Feature(Signal("resid_post", self.pooled_layers or self._select_layers(model)), Mean())
-        }
+        layers = self.pooled_layers or self._select_layers(model)
+        return {"mean": Feature(Signal("resid_post", layers), Mean())}
 
     def fit(self, data: TrainingSet) -> None:
         self.pooled_layers = self._select_layers(data.model)
-        h = _concatenate_layers(data.values(self))
+        h = data.values(self)["mean"].flatten(1)
         self.truthful, self.hallucinated = compute_class_weights(data.examples) @ h
         if self.whiten:
             variances, axes = torch.linalg.eigh(torch.from_numpy(ledoit_wolf(h.double().numpy())[0]))
             self.mean, self.whitening = h.mean(0), (axes / variances.clamp(min=1e-12).sqrt()).float()
 
     def score(self, values: Values) -> Scores:
-        h, centroids = _concatenate_layers(values), torch.stack([self.truthful, self.hallucinated])
+        h, centroids = values["mean"].flatten(1), torch.stack([self.truthful, self.hallucinated])
         if self.whiten:
             h, centroids = ((x - self.mean) @ self.whitening for x in (h, centroids))
         return compute_cosine_difference(h, centroids)
@@ -73,11 +72,10 @@ class CentroidProbe(Probe):
         rows += [("centroid", bool(label), x, "", "") for label, x in enumerate(centroid_scores)]
         return pd.DataFrame(rows, columns=["kind", "hallucinated", "x", "question", "answer"])
 
-    def create_figures(
-        self, examples: Examples | None, scores: pd.DataFrame | None
-    ) -> Iterable[plots.Figure]:
-        if examples is not None and scores is not None and self.name in scores:
-            yield plots.truth_direction(self.build_projection_table(examples, scores))
+    def create_figures(self, examples: Examples | None, scores: pd.DataFrame | None) -> list[plots.Figure]:
+        if examples is None or scores is None or self.name not in scores:
+            return []
+        return [plots.truth_direction(self.build_projection_table(examples, scores))]
 
     def _select_layers(self, model: HookedModel) -> list[int]:
         layers = resolve_layers(self.layers, model.n_layers)
@@ -103,7 +101,3 @@ def compute_class_weights(examples: Examples) -> Float[Tensor, "2 example"]:
         counts = by_question.transform("sum").to_numpy()
         weights = weights / np.maximum(counts, 1) * counts.all(1, keepdims=True)
     return torch.from_numpy(weights / weights.sum(0).clip(1e-12)).T.float()
-
-
-def _concatenate_layers(values: Values) -> Float[Tensor, "example pooled"]:
-    return rearrange(values["mean"], "example layer d_model -> example (layer d_model)")

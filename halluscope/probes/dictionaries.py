@@ -11,7 +11,7 @@ import numpy as np
 from halluscope.data import Example, Examples, load_examples
 from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Mean, Signal, resolve_layers, to_hooked_model
-from halluscope.probes.base import TrainingSet, get_default_layer, get_middle_layers
+from halluscope.probes.base import TrainingSet, get_middle_layers
 from halluscope.probes.linear import compute_layer_aurocs
 from halluscope.sae import Dictionary
 from halluscope.sae.training import train_dictionary
@@ -65,7 +65,7 @@ def train_sae(
         labeled = sample.select_labelled()
         features = model.extract(labeled, get_candidate_features(model))
         layer = select_best_layer(TrainingSet(model, labeled, features, labeled.folds(seed=seed)))
-    layer = get_default_layer(model) if layer is None else resolve_layers([layer], model.n_layers)[0]
+    layer = model.n_layers * 6 // 10 if layer is None else resolve_layers([layer], model.n_layers)[0]
     with TemporaryDirectory(prefix="halluscope-") as cache:
         feature = Feature(Signal("resid_post", [layer]), None)
         features = model.read(texts, [feature], cache=cache if part_count > 1 else None)

@@ -7,22 +7,15 @@ from itertools import takewhile
 
 import numpy as np
 import torch
-from einops import einsum, rearrange
+from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from halluscope.data import Examples
 from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Max, Signal
-from halluscope.probes.base import (
-    OutOfFoldResult,
-    Probe,
-    Scores,
-    TrainingSet,
-    Values,
-    find_generated_rows,
-    get_middle_layers,
-)
+from halluscope.probes import base
+from halluscope.probes.base import OutOfFoldResult, Probe, Scores, TrainingSet, Values
 from halluscope.probes.pooling import Sum, WeightedMean
 from halluscope.probes.solver import cross_fit, solve_logistic
 
@@ -35,6 +28,8 @@ _LOG_OFFSET = 0.1  # In nats.
 _WORD = re.compile(r"\w+(?:[.,:]\d+)*")
 
 type Residuals = Float[Tensor, "token layer d_model"]
+type Columns = Float[Tensor, "token column"]
+type Statistics = Float[Tensor, "example statistic"]
 type Likelihoods = Float[Tensor, "token 1 2"]
 
 
@@ -63,7 +58,7 @@ class EntityProbe(Probe):
     bias: float
 
     def get_training_features(self, model: HookedModel) -> Sequence[Feature]:
-        residual, likelihood = _create_signals(get_middle_layers(model))
+        residual, likelihood = _create_signals(base.get_middle_layers(model))
         return [Feature(residual, None), Feature(likelihood, None), Feature(likelihood, Max())]
 
     def features(self, model: HookedModel) -> dict[str, Feature]:
@@ -83,14 +78,14 @@ class EntityProbe(Probe):
         self.cross_fit(data)
 
     def cross_fit(self, data: TrainingSet) -> OutOfFoldResult:
-        self.layers = get_middle_layers(data.model)
+        self.layers = base.get_middle_layers(data.model)
         self._fit_gates(data)
         features, device = self.features(data.model), data.model.device
         pooled = data[Feature(features["residual"].signal, WeightedMean(), self._prepend_end_gate)][:, 1:]
         statistics = _concatenate_statistics({name: data[features[name]] for name in ("total", "peak")})
         self.statistic_means = statistics.mean(0)
 
-        repeats = np.where(find_generated_rows(data.examples), _GENERATED_WEIGHT, 1)
+        repeats = np.where(base.find_generated_rows(data.examples), _GENERATED_WEIGHT, 1)
         rows = np.repeat(np.arange(len(repeats)), repeats).tolist()
         labels, folds = data.labels[rows], data.folds[rows]
         residual = cross_fit(pooled[rows], labels, folds, _RESIDUAL_PENALTIES, device=device)
@@ -101,9 +96,7 @@ class EntityProbe(Probe):
         probes = [*(copy.copy(self) for _ in stack.bias[1:]), self]
         for fit, probe in enumerate(probes):
             scale, probe.stack_weight = stack.weight[fit, 0], stack.weight[fit, 1:].clone()
-            probe.residual_weight = scale * rearrange(
-                residual.weight[fit], "(layer d_model) -> layer d_model", layer=len(self.layers)
-            )
+            probe.residual_weight = scale * residual.weight[fit].unflatten(0, (len(self.layers), -1))
             probe.bias = float(scale * residual.bias[fit] + stack.bias[fit])
         return OutOfFoldResult(dict(enumerate(probes[:-1])), stack.held_out[repeats.cumsum() - 1])
 
@@ -121,34 +114,25 @@ class EntityProbe(Probe):
                 f"answer that differ in at most {_MAX_ENTITY_WORDS} consecutive words, got {len(spans) // 2}."
             )
         pairs = data.take(np.array(list(spans)))
-        targets = torch.cat(
-            [
-                _create_gate_targets(text.offsets, span)
-                for text, span in zip(pairs.features.tokens, spans.values(), strict=True)
-            ]
-        ).float()
+        offsets = [text.offsets for text in pairs.features.tokens]
+        targets = torch.cat(list(map(_create_gate_targets, offsets, spans.values(), strict=True))).float()
         x = pairs[Feature(Signal("resid_post", self.layers[:1]), None)][:, 0]
         mean, std = x.mean(0), x.std(0).clamp(min=1e-6)
-        z, shares, penalty = (
-            (x - mean) / std,
-            x.new_full((1, len(x)), 1 / len(x)),
-            x.new_tensor([_GATE_PENALTY]),
-        )
+        z = (x - mean) / std
+        shares, penalty = x.new_full((1, len(x)), 1 / len(x)), x.new_tensor([_GATE_PENALTY])
         weights, biases = zip(*(solve_logistic(z, y, shares, penalty) for y in targets.T), strict=True)
         self.gate_weight = torch.cat(weights) / std
         self.gate_bias = torch.cat(biases) - self.gate_weight @ mean
 
-    def _prepend_end_gate(self, residuals: Residuals) -> Float[Tensor, "token column"]:
+    def _prepend_end_gate(self, residuals: Residuals) -> Columns:
         return torch.column_stack([self.compute_gates(residuals)[:, 1], residuals.flatten(1)])
 
-    def _compute_layer_logits(self, residuals: Residuals) -> Float[Tensor, "token column"]:
+    def _compute_layer_logits(self, residuals: Residuals) -> Columns:
         weight = self.residual_weight.to(residuals)
         logits = einsum(residuals, weight, "token layer d_model, layer d_model -> token layer")
         return torch.column_stack([self.compute_gates(residuals)[:, 1], logits])
 
-    def _compute_gated_likelihoods(
-        self, residuals: Residuals, likelihoods: Likelihoods
-    ) -> Float[Tensor, "token column"]:
+    def _compute_gated_likelihoods(self, residuals: Residuals, likelihoods: Likelihoods) -> Columns:
         return self.compute_gates(residuals)[:, :1] * likelihoods[:, 0]
 
 
@@ -156,7 +140,7 @@ def find_entity_spans(examples: Examples) -> dict[int, tuple[int, int]]:
     """Map the row of each written answer in a minimal pair to the character range in which it differs."""
     rows_by_question: dict[int, dict[bool | None, int]] = {}
     question_ids = examples.question_ids
-    for row in np.flatnonzero(~find_generated_rows(examples)).tolist():
+    for row in np.flatnonzero(~base.find_generated_rows(examples)).tolist():
         rows_by_question.setdefault(question_ids[row], {}).setdefault(examples[row].hallucinated, row)
     spans: dict[int, tuple[int, int]] = {}
     for rows in (rows for rows in rows_by_question.values() if rows.keys() >= {False, True}):
@@ -174,9 +158,7 @@ def _count_common_words(first: Sequence[str], second: Sequence[str]) -> int:
     return len(list(takewhile(bool, map(str.__eq__, first, second, strict=False))))
 
 
-def _create_gate_targets(
-    offsets: Int[np.ndarray, "token 2"], span: tuple[int, int]
-) -> Bool[Tensor, "token 2"]:
+def _create_gate_targets(offsets: Int[np.ndarray, "token 2"], span: Sequence[int]) -> Bool[Tensor, "token 2"]:
     is_inside = (offsets[:, 1] > span[0]) & (offsets[:, 0] < span[1])
     is_last = is_inside & ~np.r_[is_inside[1:], False]
     return torch.from_numpy(np.c_[is_inside, is_last])
@@ -186,13 +168,11 @@ def _create_signals(layers: Sequence[int]) -> tuple[Signal, Signal]:
     return Signal("resid_post", layers), Signal("likelihood")
 
 
-def _concatenate_statistics(values: Values) -> Float[Tensor, "example statistic"]:
+def _concatenate_statistics(values: Values) -> Statistics:
     return torch.cat([values["total"], values["peak"][:, 0]], dim=1)
 
 
-def _compute_centered_log(
-    x: Float[Tensor, "example statistic"], means: Float[Tensor, " statistic"]
-) -> Float[Tensor, "example statistic"]:
+def _compute_centered_log(x: Statistics, means: Float[Tensor, " statistic"]) -> Statistics:
     """log(x + offset) − log(mean + offset). Its gradient is the secant's slope, so attribution is exact."""
     change = (x - means) / (means + _LOG_OFFSET)
     return change * torch.where(change.abs() > 1e-6, change.log1p() / change, 1).detach()

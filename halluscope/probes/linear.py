@@ -1,6 +1,6 @@
 """A logistic regression on the layers that separate the classes best."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -56,9 +56,7 @@ class LinearProbe(LogisticProbe):
     def plot_layers(self) -> plots.Figure:
         return plots.layers(self.by_layer, self.mean_layers)
 
-    def create_figures(
-        self, examples: Examples | None, scores: pd.DataFrame | None
-    ) -> Iterable[plots.Figure]:
+    def create_figures(self, examples: Examples | None, scores: pd.DataFrame | None) -> list[plots.Figure]:
         return [self.plot_layers()]
 
     def _select_band_layers(self, model: HookedModel) -> list[int]:
@@ -72,9 +70,8 @@ class LinearProbe(LogisticProbe):
 def compute_layer_aurocs(data: TrainingSet, layers: Sequence[int]) -> list[float]:
     """Each layer's out-of-fold AUROC, from its mean `resid_post` alone."""
     labels, means = data.labels, data[Feature(Signal("resid_post", layers), Mean())]
-    fits = [
-        cross_fit(x.clone(), labels, data.folds, [0.25], device=data.model.device) for x in means.unbind(1)
-    ]
+    device, folds = data.model.device, data.folds
+    fits = [cross_fit(x.clone(), labels, folds, [0.25], device=device) for x in means.unbind(1)]
     return [float(roc_auc_score(labels, fit.held_out)) for fit in fits]
 
 

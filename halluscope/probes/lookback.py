@@ -1,6 +1,6 @@
 """Lookback Lens: each head's attention to the prompt, relative to its attention to the answer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 import torch
@@ -58,9 +58,8 @@ class LookbackProbe(LogisticProbe):
 
     def get_lookback_table(self, values: TokenValues) -> pd.DataFrame:
         ratios = values["predicting"]
-        index = pd.MultiIndex.from_product(
-            [self.lookback_layers, range(ratios.shape[2])], names=["layer", "head"]
-        )
+        levels = [self.lookback_layers, range(ratios.shape[2])]
+        index = pd.MultiIndex.from_product(levels, names=["layer", "head"])
         return pd.DataFrame(rearrange(ratios, "token layer head -> (layer head) token").numpy(), index)
 
     def select_grounding_heads(self) -> list[tuple[int, int]]:
@@ -70,10 +69,8 @@ class LookbackProbe(LogisticProbe):
     def plot_heads(self, value: str, feature: str = "predicting") -> plots.Figure:
         return plots.heads(self.heads, value, feature)
 
-    def create_figures(
-        self, examples: Examples | None, scores: pd.DataFrame | None
-    ) -> Iterable[plots.Figure]:
-        return map(self.plot_heads, ("ratio", "difference", "auroc", "weight"))
+    def create_figures(self, examples: Examples | None, scores: pd.DataFrame | None) -> list[plots.Figure]:
+        return [self.plot_heads(value) for value in ("ratio", "difference", "auroc", "weight")]
 
 
 def _create_features(layers: Sequence[int]) -> dict[str, Feature]:

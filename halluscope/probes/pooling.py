@@ -9,14 +9,14 @@ from torch import Tensor
 from halluscope.model import Reducer
 
 type Columns = Float[Tensor, " column"]
-type _SoftWindowState = tuple[
-    Float[Tensor, "token column"], Columns | None
-]  # The last tokens, and the value.
+type Rows = Float[Tensor, "token column"]
+type _WeightedMeanState = tuple[Columns, Float[Tensor, ""]]  # The weighted sum, and the total weight.
+type _SoftWindowState = tuple[Rows, Columns | None]  # The last tokens, and the value.
 
 
 @dataclass(frozen=True)
 class Sum(Reducer):
-    def update(self, state: Columns | None, values: Float[Tensor, "token column"]) -> Columns:
+    def update(self, state: Columns | None, values: Rows) -> Columns:
         return values.sum(0) if state is None else state + values.sum(0)
 
 
@@ -24,14 +24,12 @@ class Sum(Reducer):
 class WeightedMean(Reducer):
     """The mean of each column, weighted by the first. The weights have no gradient, for attribution."""
 
-    def update(
-        self, state: tuple[Columns, Float[Tensor, ""]] | None, values: Float[Tensor, "token column"]
-    ) -> tuple[Columns, Float[Tensor, ""]]:
+    def update(self, state: _WeightedMeanState | None, values: Rows) -> _WeightedMeanState:
         weights = values[:, 0].detach()
         total, weight = state or (torch.zeros(()), torch.zeros(()))
         return total + weights @ values, weight + weights.sum()
 
-    def value(self, state: tuple[Columns, Float[Tensor, ""]]) -> Columns:
+    def value(self, state: _WeightedMeanState) -> Columns:
         return state[0] / state[1]
 
 
@@ -46,9 +44,7 @@ class SoftWindow(Reducer):
     size: int
     temperature: float
 
-    def update(
-        self, state: _SoftWindowState | None, values: Float[Tensor, "token column"]
-    ) -> _SoftWindowState:
+    def update(self, state: _SoftWindowState | None, values: Rows) -> _SoftWindowState:
         recent, pooled = (values, None) if state is None else (torch.cat([state[0], values]), state[1])
         if len(recent) >= self.size:
             means = recent.unfold(0, self.size, 1).mean(-1)

@@ -7,8 +7,8 @@ from halluscope.errors import InputError
 from halluscope.probes.base import Probe
 from halluscope.probes.centroid import CentroidProbe
 from halluscope.probes.entity import EntityProbe
-from halluscope.probes.likelihood import LikelihoodProbe
 from halluscope.probes.linear import LinearProbe
+from halluscope.probes.logistic import LikelihoodProbe
 from halluscope.probes.lookback import LookbackProbe
 from halluscope.probes.mlp import MLPProbe
 from halluscope.probes.sae import SAEProbe

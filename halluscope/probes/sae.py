@@ -21,29 +21,20 @@ from halluscope.probes.dictionaries import get_candidate_features, select_best_l
 from halluscope.probes.logistic import LogisticProbe
 from halluscope.probes.protocols import TokenValues
 from halluscope.probes.solver import cross_fit
-from halluscope.red_flags.ranking import (
-    SORT_KEYS,
-    Direction,
-    Ranking,
-    build_ranking,
-    get_ranking_features,
-    select_top_latents,
-)
+from halluscope.red_flags import Direction, Ranking
+from halluscope.red_flags.ranking import SORT_KEYS, build_ranking, get_ranking_features, select_top_latents
 from halluscope.red_flags.statistics import count_active_groups
-from halluscope.red_flags.thresholds import (
-    FIRED_COLUMNS,
-    FIRED_DTYPES,
-    fit_activation_thresholds,
-    interpolate_thresholds,
-)
+from halluscope.red_flags.thresholds import FIRED_DTYPES, fit_activation_thresholds, interpolate_thresholds
 from halluscope.red_flags.token_properties import PROPERTY_FEATURES
 from halluscope.sae import Dictionary, load_dictionaries
 from halluscope.sae.dictionary import resolve_latents
 from halluscope.sae.encoding import build_latent_table, fit_max_norm, fit_preprocessing, get_chunk_size
-from halluscope.sae.releases import GENERAL_RELEASE, find_general_dictionary
+from halluscope.sae.loading import GENERAL_RELEASE, find_general_dictionary
 from halluscope.sae.training import train_dictionary
 from halluscope.sae.validation import require_integer
 lazy from halluscope.sae.pruning import prune_dictionary
+
+type Columns = Int[np.ndarray, " column"]  # indices into the concatenated encodings of dictionaries
 
 _MONITORED_COUNT = 50  # red flags that every result is checked for, if they are significant
 _MAX_Q_VALUE = 0.05
@@ -68,16 +59,8 @@ class SAEProbe(LogisticProbe):
 
     name = "sae"
     config_keys = ("has_pretrained_sae", "k", "adjust_for", "force_sae")
-    state_keys = (
-        *LogisticProbe.state_keys,
-        "dictionaries",
-        "health",
-        "table",
-        "columns",
-        "monitored_flags",
-        "truthful_quantiles",
-        "activation_thresholds",
-    )
+    _red_flag_keys = ("monitored_flags", "truthful_quantiles", "activation_thresholds")
+    state_keys = (*LogisticProbe.state_keys, "dictionaries", "health", "table", "columns", *_red_flag_keys)
     dictionaries: list[Dictionary]  # large ones are pruned to the latents that are scored or listed
     health: pd.DataFrame  # L0, explained variance and dead fraction on the training answers
     table: pd.DataFrame  # the ranking
@@ -139,9 +122,8 @@ class SAEProbe(LogisticProbe):
         regressor_count = np.clip((group_counts > 1).sum(), 1, _MAX_REGRESSORS)
         regressors = np.argsort(-group_counts, kind="stable")[:regressor_count]
         peaks = torch.from_numpy(pooled[:, regressors].toarray())
-        fits = cross_fit(
-            peaks, data.labels, data.folds, _PENALTIES, self.k, power=0.5, device=data.model.device
-        )
+        device = data.model.device
+        fits = cross_fit(peaks, data.labels, data.folds, _PENALTIES, self.k, power=0.5, device=device)
 
         has_weight = fits.weight.any(0).numpy()
         columns = self._set_ranking(ranking, regressors[has_weight] if has_weight.any() else regressors)
@@ -188,13 +170,13 @@ class SAEProbe(LogisticProbe):
         )
         length = answer_length or len(values["latents"])
         is_unusual = peaks.numpy() > interpolate_thresholds(self.activation_thresholds, length)
-        table = table.loc[is_unusual, FIRED_COLUMNS].reset_index(drop=True)
+        table = table.loc[is_unusual, list(FIRED_DTYPES)].reset_index(drop=True)
         return table.astype(FIRED_DTYPES)  # A checkpoint has no dtypes for an empty table.
 
     def state_dict(self) -> dict[str, Any]:
         """Of a pruned dictionary's ranking, only the retained, significant and top rows are included."""
         state = super().state_dict()
-        if "table" in state and self._is_pruned:
+        if "table" in state and any(d.retained_latents is not None for d in self.dictionaries):
             table, keys = self.table, ["dictionary", "latent"]
             retained = pd.MultiIndex.from_frame(build_latent_table(self.dictionaries)[keys])
             is_retained = pd.MultiIndex.from_frame(table[keys]).isin(retained)
@@ -210,10 +192,6 @@ class SAEProbe(LogisticProbe):
     def move_to_device(self, device: torch.device) -> None:
         for dictionary in self.dictionaries:
             dictionary.sae.to(device)
-
-    @property
-    def _is_pruned(self) -> bool:
-        return any(dictionary.retained_latents is not None for dictionary in self.dictionaries)
 
     def _get_largest_dictionaries(self) -> list[Dictionary]:
         """The unpruned dictionaries, unless the probe was loaded from a checkpoint."""
@@ -233,56 +211,47 @@ class SAEProbe(LogisticProbe):
         return self._full_dictionaries
 
     def _fit_ranking(self, data: TrainingSet) -> Ranking:
-        model, examples = data.model, data.examples
+        model, examples, features, seed = data.model, data.examples, data.features, data.seed
         if dictionaries := self._load_full_dictionaries(model):
-            dictionaries = [
-                fit_preprocessing(dictionary, model, data.features) for dictionary in dictionaries
-            ]
+            fitted = [fit_preprocessing(dictionary, model, features) for dictionary in dictionaries]
             try:
-                return build_ranking(
-                    model, dictionaries, examples, data.features, self.adjust_for, self.force_sae, data.seed
-                )
+                return build_ranking(model, fitted, examples, features, self.adjust_for, self.force_sae, seed)
             except ModelMismatchError:
                 if self.has_pretrained_sae:
                     raise
         # There is no default dictionary, or it does not reconstruct this text.
         layer = dictionaries[0].site[1] if dictionaries else select_best_layer(data)
-        dictionary = train_dictionary(model, data.features, layer, seed=data.seed)
-        return build_ranking(model, [dictionary], examples, data.features, self.adjust_for, True, data.seed)
+        dictionary = train_dictionary(model, features, layer, seed=seed)
+        return build_ranking(model, [dictionary], examples, features, self.adjust_for, True, seed)
 
-    def _set_ranking(
-        self, ranking: Ranking, scored_columns: Int[np.ndarray, " scored"]
-    ) -> Int[np.ndarray, " latent"]:
+    def _set_ranking(self, ranking: Ranking, scored_columns: Columns) -> Columns:
         """Set all state but the weights. Return the ranking's columns that the feature has, in order."""
         self._ranking = ranking
         self.health, self.table = ranking.health, ranking.attach_examples(_LISTED_COUNT)
-        top = select_top_latents(ranking.table, _MONITORED_COUNT, "hallucinated", "effect")
+        top = select_top_latents(ranking.table, _MONITORED_COUNT, "hallucinated")
         columns = np.union1d(scored_columns, top.index)
         self.dictionaries, retained_columns = _prune_dictionaries(ranking, columns)
         self.columns = torch.from_numpy(retained_columns.searchsorted(columns))
 
         flags, is_truthful = top[top.q_value < _MAX_Q_VALUE], ranking.examples.labels == 0
         slots = columns.searchsorted(flags.index)
-        self.monitored_flags = flags.filter(FIRED_COLUMNS).assign(slot=slots).reset_index(drop=True)
+        self.monitored_flags = flags.filter(list(FIRED_DTYPES)).assign(slot=slots).reset_index(drop=True)
         self.activation_thresholds = fit_activation_thresholds(ranking.activations, is_truthful, flags)
-        truthful_peaks = np.sort(
-            ranking.activations.pooled[:, flags.index.to_numpy()].toarray()[is_truthful], 0
-        )
+        peaks = ranking.activations.pooled[:, flags.index.to_numpy()].toarray()
+        truthful_peaks = np.sort(peaks[is_truthful], 0)
         ranks = np.linspace(0, len(truthful_peaks) - 1, _QUANTILE_COUNT).round().astype(int)
         self.truthful_quantiles = torch.from_numpy(truthful_peaks[ranks])
         return columns
 
 
-def _find_top_columns(table: pd.DataFrame, k: int) -> Int[np.ndarray, " top"]:
+def _find_top_columns(table: pd.DataFrame, k: int) -> Columns:
     """The index of the top `k` rows by each sort key, in each direction."""
     sort_keys = table.columns.intersection(SORT_KEYS)
     tops = [select_top_latents(table, k, side, by) for side in get_args(Direction) for by in sort_keys]
     return np.concatenate([top.index for top in tops])
 
 
-def _prune_dictionaries(
-    ranking: Ranking, scored_columns: Int[np.ndarray, " scored"]
-) -> tuple[list[Dictionary], Int[np.ndarray, " retained"]]:
+def _prune_dictionaries(ranking: Ranking, scored_columns: Columns) -> tuple[list[Dictionary], Columns]:
     """Prune large dictionaries to the scored and listed latents. Also return the columns that remain."""
     required_columns = np.union1d(scored_columns, _find_top_columns(ranking.table, _LISTED_COUNT))
     dictionaries, retained_columns, start = [], [], 0

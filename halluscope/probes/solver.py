@@ -19,6 +19,10 @@ _ELIMINATION_PENALTY = 1.25
 _ELIMINATION_SURVIVAL = 0.75  # the fraction of features that survive each round
 _MIN_RELATIVE_STD = 1e-2
 
+type Matrix = Float[Tensor, "example feature"]
+type Targets = Float[Tensor, " example"]
+type Weights = Float[Tensor, "problem feature"]
+type PerFeature = Float[Tensor, " feature"]
 type PerExample = Float[Tensor, "problem example"]
 type PerProblem = Float[Tensor, "problem 1"]
 
@@ -34,14 +38,14 @@ class LogisticFits:
 
 
 def solve_logistic(
-    x: Float[Tensor, "example feature"],
-    y: Float[Tensor, " example"],
+    x: Matrix,
+    y: Targets,
     sample_weights: PerExample,
     penalties: Float[Tensor, " problem"],
-    feature_mask: Float[Tensor, "problem feature"] | None = None,
+    feature_mask: Weights | None = None,
     tolerance: float = 5e-3,
     max_steps: int = 300,
-) -> tuple[Float[Tensor, "problem feature"], Float[Tensor, " problem"]]:
+) -> tuple[Weights, Float[Tensor, " problem"]]:
     """Minimize Σ sample_weight · log loss + penalty / 2 · |w|² by Polak-Ribière conjugate gradients.
 
     Runs on the device of its inputs, and synchronizes with the host once per step, to test convergence. If
@@ -97,8 +101,8 @@ def solve_logistic(
 
 
 def cross_fit(
-    x: Float[Tensor, "example feature"],
-    y: Float[Tensor, " example"],
+    x: Matrix,
+    y: Targets,
     folds: Int[np.ndarray, " example"],
     penalties: Sequence[float] = PENALTIES,
     keep: int | None = None,
@@ -128,13 +132,9 @@ def cross_fit(
         feature_count = min(keep, feature_count)
         feature_mask = _eliminate_features(x, y, sample_weights, keep).repeat(len(penalties), 1)
     scaled_penalties = x.new_tensor(penalties) * feature_count / len(x)
-    weight, bias = solve_logistic(
-        x,
-        y,
-        sample_weights.repeat(len(penalties), 1),
-        scaled_penalties.repeat_interleave(fit_count),
-        feature_mask,
-    )
+    sample_weights = sample_weights.repeat(len(penalties), 1)
+    problem_penalties = scaled_penalties.repeat_interleave(fit_count)
+    weight, bias = solve_logistic(x, y, sample_weights, problem_penalties, feature_mask)
     logits = rearrange(x @ weight.T + bias, "example (penalty fit) -> example penalty fit", fit=fit_count)
     held_out = logits[torch.arange(len(x), device=x.device), :, fold_indices].T
     best = int(_compute_recalibrated_loss(held_out, y).argmin())
@@ -144,7 +144,7 @@ def cross_fit(
     return LogisticFits(weight.cpu(), bias.cpu(), float(scaled_penalties[best]), held_out[best].cpu())
 
 
-def _compute_gram_matrix(x: Float[Tensor, "example feature"]) -> Float[Tensor, "example example"]:
+def _compute_gram_matrix(x: Matrix) -> Float[Tensor, "example example"]:
     """On the CPU, NumPy's symmetric product does half the work of torch's."""
     return torch.from_numpy(x.numpy() @ x.numpy().T) if x.is_cpu else x @ x.T
 
@@ -152,7 +152,7 @@ def _compute_gram_matrix(x: Float[Tensor, "example feature"]) -> Float[Tensor, "
 def _search_line(
     logits: PerExample,
     logit_direction: PerExample,
-    y: Float[Tensor, " example"],
+    y: Targets,
     sample_weights: PerExample,
     penalty_slope: PerProblem,
     penalty_curvature: PerProblem,
@@ -162,17 +162,14 @@ def _search_line(
     max_update = 4 / logit_direction.abs().amax(1, keepdim=True).clamp(min=1e-12)
     for _ in range(3):
         p = (logits + step_size * logit_direction).sigmoid()
-        slope = (
-            _dot(sample_weights * (p - y), logit_direction) + penalty_slope + step_size * penalty_curvature
-        )
+        loss_slope = _dot(sample_weights * (p - y), logit_direction)
+        slope = loss_slope + penalty_slope + step_size * penalty_curvature
         curvature = _dot(sample_weights * p * (1 - p), logit_direction**2) + penalty_curvature
         step_size = step_size - (slope / curvature.clamp(min=1e-30)).clamp(-max_update, max_update)
     return step_size
 
 
-def _standardize_in_place(
-    x: Float[Tensor, "example feature"], power: float
-) -> tuple[Float[Tensor, " feature"], Float[Tensor, " feature"]]:
+def _standardize_in_place(x: Matrix, power: float) -> tuple[PerFeature, PerFeature]:
     """Return the mean that was subtracted and the divisor, which is infinite for a constant feature."""
     mean = x.mean(0)
     std = x.sub_(mean).norm(dim=0) / len(x) ** 0.5
@@ -185,9 +182,7 @@ def _standardize_in_place(
     return mean, scale
 
 
-def _eliminate_features(
-    x: Float[Tensor, "example feature"], y: Float[Tensor, " example"], sample_weights: PerExample, keep: int
-) -> Float[Tensor, "problem feature"]:
+def _eliminate_features(x: Matrix, y: Targets, sample_weights: PerExample, keep: int) -> Weights:
     """A mask of the `keep` features that survive recursive elimination in each problem."""
     mask, feature_count = x.new_ones(len(sample_weights), x.shape[1]), x.shape[1]
     while feature_count > keep:
@@ -199,9 +194,7 @@ def _eliminate_features(
     return mask
 
 
-def _compute_recalibrated_loss(
-    logits: Float[Tensor, "penalty example"], y: Float[Tensor, " example"]
-) -> Float[Tensor, " penalty"]:
+def _compute_recalibrated_loss(logits: PerExample, y: Targets) -> Float[Tensor, " problem"]:
     """The log loss at the best temperature and shift, since the risk calibration also undoes shrinkage."""
     centered = logits - logits.mean(1, keepdim=True)
     prior, targets = torch.logit(y.mean(), eps=1e-4), y.expand_as(logits)

@@ -15,20 +15,16 @@ from torch.nn.functional import avg_pool1d
 
 from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, Reducer, Signal, Window
+from halluscope.probes import spans
 from halluscope.probes.base import OutOfFoldResult, Scores, TrainingSet, Values, get_middle_layers
 from halluscope.probes.logistic import LogisticProbe
 from halluscope.probes.pooling import SoftWindow
 from halluscope.probes.protocols import TokenValues
-from halluscope.probes.solver import LogisticFits, cross_fit
-from halluscope.probes.spans import (
-    MIN_ANNOTATED_QUESTIONS,
-    find_best_f1_threshold,
-    get_token_labels,
-    has_enough_spans,
-)
+from halluscope.probes.solver import LogisticFits, Matrix, Targets, cross_fit
 
 type TokenVector = Float[Tensor, " token"]
-type Inputs = dict[str, Float[Tensor, "token layer unit"]]
+type LayerValues = Float[Tensor, "token layer unit"]
+type Inputs = dict[str, LayerValues]
 
 
 class _Block(NamedTuple):
@@ -94,9 +90,8 @@ class WindowProbe(LogisticProbe):
 
     def features(self, model: HookedModel) -> dict[str, Feature]:
         """Each token's logit, split by head and by layer."""
-        labels = [
-            {"layer": layer, "head": head} for layer in self.lookback_layers for head in range(model.n_heads)
-        ]
+        heads = range(model.n_heads)
+        labels = [{"layer": layer, "head": head} for layer in self.lookback_layers for head in heads]
         labels += [{}, *({"layer": layer} for layer in self.layers)]
         signals = _create_signals(self.layers, self.lookback_layers)
         transform = partial(_compute_logit_parts, self.weight)
@@ -112,9 +107,9 @@ class WindowProbe(LogisticProbe):
         return expit(slope * logits.double().numpy() + intercept)
 
     def cross_fit(self, data: TrainingSet) -> OutOfFoldResult:
-        if not has_enough_spans(data.examples):
+        if not spans.has_enough_spans(data.examples):
             raise InputError(
-                f"The window probe needs `spans` on at least {MIN_ANNOTATED_QUESTIONS} questions."
+                f"The window probe needs `spans` on at least {spans.MIN_ANNOTATED_QUESTIONS} questions."
             )
         self.layers, self.lookback_layers = _select_layers(data.model)
         omitted = [example for example in data.examples if not example.has_context]
@@ -122,16 +117,15 @@ class WindowProbe(LogisticProbe):
         targets = {
             row: torch.from_numpy(labels).float()
             for row, (example, text) in enumerate(zip(data.examples, data.features.tokens, strict=True))
-            if (labels := get_token_labels(example, text)) is not None
+            if (labels := spans.get_token_labels(example, text)) is not None
             and (example.has_context or not self.requires_context)
         }
         annotated = data.take(np.array(list(targets)))
         windows = [self._pool_windows(_flatten_inputs(inputs)) for inputs in self._iterate_inputs(annotated)]
         window_targets = torch.cat([self._pool_windows(target[:, None])[:, 0] for target in targets.values()])
         window_folds = np.repeat(annotated.folds, [len(x) for x in windows])
-        shapes = {
-            name: x.shape[1:] for name, x in next(self._iterate_inputs(data.take(np.arange(1)))).items()
-        }
+        first_inputs = next(self._iterate_inputs(data.take(np.arange(1))))
+        shapes = {name: x.shape[1:] for name, x in first_inputs.items()}
         fits = _fit_blocks(torch.cat(windows).to(data.model.device), window_targets, window_folds, shapes)
 
         # A fold with no annotated answer is absent from all fits, so the fit on all data holds it out.
@@ -160,7 +154,7 @@ class WindowProbe(LogisticProbe):
         self.smoothed_platt = _fit_platt_scaling(smoothed[best], labels)
         slope, intercept = self.smoothed_platt
         risks = expit(slope * smoothed[best].numpy() + intercept)
-        self.span_threshold = find_best_f1_threshold(risks, labels.numpy())
+        self.span_threshold = spans.find_best_f1_threshold(risks, labels.numpy())
 
     def _iterate_inputs(self, data: TrainingSet) -> Iterator[Inputs]:
         features = self.get_training_features(data.model)
@@ -184,7 +178,7 @@ def _create_signals(layers: Sequence[int], lookback_layers: Sequence[int]) -> tu
     return *ratios, Signal("likelihood"), Signal("overlap"), Signal("resid_post", layers)
 
 
-def _create_inputs(*signals: Float[Tensor, "token layer unit"]) -> Inputs:
+def _create_inputs(*signals: LayerValues) -> Inputs:
     """Return the inputs in the order of `_BLOCKS`. The arguments are those of `_create_signals`."""
     lookback, lookback_own, likelihood, overlap, resid = signals
     is_unmatched, is_first_use = 1 - overlap[..., :-1], 1 - overlap[..., -1:]
@@ -203,10 +197,7 @@ def _flatten_inputs(inputs: Inputs) -> Float[Tensor, "token feature"]:
 
 
 def _fit_blocks(
-    x: Float[Tensor, "window feature"],
-    y: Float[Tensor, " window"],
-    folds: Int[np.ndarray, " window"],
-    shapes: Mapping[str, torch.Size],
+    x: Matrix, y: Targets, folds: Int[np.ndarray, " example"], shapes: Mapping[str, torch.Size]
 ) -> LogisticFits:
     """Return the blocks' weighted sum, scaled so that its out-of-fold logits have unit variance."""
     sizes = [sum(shapes[name].numel() for name in block.names) for block in _BLOCKS]
@@ -223,7 +214,7 @@ def _fit_blocks(
 
 
 def _compute_logit_parts(
-    weights: Mapping[str, Float[Tensor, "layer unit"]], *signals: Float[Tensor, "token layer unit"]
+    weights: Mapping[str, Float[Tensor, "layer unit"]], *signals: LayerValues
 ) -> Float[Tensor, "token part"]:
     terms = {name: x * weights[name] for name, x in _create_inputs(*signals).items()}
     by_head = (terms["lookback"] + terms["lookback_own"]).flatten(1)

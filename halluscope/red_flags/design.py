@@ -15,6 +15,7 @@ from halluscope.data.splits import factorize
 from halluscope.errors import InputError
 from halluscope.model import Features
 from halluscope.red_flags.statistics import Design
+from halluscope.sae.validation import require_choice
 
 Unit = Literal["token", "answer"]
 type Mask = Bool[np.ndarray, " token"]
@@ -29,8 +30,7 @@ def build_design(
     examples: Examples, features: Features, adjust_for: Sequence[str], unit: Unit | None = None
 ) -> Design:
     """By default the unit is the token if at least half of the errors are located, and else the answer."""
-    if unit not in (None, *get_args(Unit)):
-        raise InputError(f"unit must be 'token', 'answer' or None, got {unit!r}.")
+    require_choice("unit", unit, (*get_args(Unit), None))
     covariates = {
         "length": np.stack([features.lengths, np.log(features.lengths)], axis=1),
         "negation": np.array([[has_negation(example.answer)] for example in examples], dtype=float),
@@ -62,20 +62,12 @@ def build_design(
     positions = [np.flatnonzero(mask) for mask in segments.values()]
     sizes, starts = np.array(list(map(len, positions))), features.lengths.cumsum() - features.lengths
     flat_positions, offsets = np.concatenate(positions), np.r_[0, sizes.cumsum()]
-    averaging_matrix = sparse.csr_array(
-        (np.repeat(1 / sizes, sizes), flat_positions + np.repeat(starts[rows], sizes), offsets),
-        (len(rows), features.lengths.sum()),
-        dtype=np.float32,
-    )
-    mean_positions = np.add.reduceat(np.log1p(flat_positions), offsets[:-1]) / sizes
-    return Design(
-        segment_labels.astype(float),
-        prompt_ids[rows],
-        group_ids[rows],
-        {name: values[rows] for name, values in covariates.items()} | {"position": mean_positions[:, None]},
-        [topic[rows] for topic in topics],
-        averaging_matrix,
-    )
+    cells = np.repeat(1 / sizes, sizes), flat_positions + np.repeat(starts[rows], sizes), offsets
+    averaging_matrix = sparse.csr_array(cells, (len(rows), features.lengths.sum()), dtype=np.float32)
+    covariates = {name: values[rows] for name, values in covariates.items()}
+    covariates["position"] = (np.add.reduceat(np.log1p(flat_positions), offsets[:-1]) / sizes)[:, None]
+    labels, topics = segment_labels.astype(float), [topic[rows] for topic in topics]
+    return Design(labels, prompt_ids[rows], group_ids[rows], covariates, topics, averaging_matrix)
 
 
 def _find_segments(

@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from numpy.random import Generator
 from torch import Tensor
 
 from halluscope import plots
-from halluscope.causal.experiment import run_causal_test
+from halluscope.causal.interventions import sample_control_latents
+from halluscope.causal.preference import PairedAnswers, estimate_mean
 from halluscope.data import load_examples
+from halluscope.errors import InputError
 from halluscope.plots import Figure
 from halluscope.plots.latents import summarize_causal_test
 from halluscope.plots.text import format_latent_name
+from halluscope.progress import track_progress
 from halluscope.sae.dictionary import Dictionary
-from halluscope.sae.encoding import EncodedExamples, encode_examples
+from halluscope.sae.encoding import EncodedExamples, encode_features
 from halluscope.sae.validation import require_finite, require_integer
 
 _EXAMPLE_COLUMNS = ["question", "answer", "hallucinated", "activation", "tokens", "activations", "context"]
@@ -71,23 +75,12 @@ class Latent:
         rank_in_question = peaks.groupby(encoded.examples.question_ids[peaks.index]).cumcount()
         for row, peak in peaks[rank_in_question.nsmallest(k).index].sort_values(ascending=False).items():
             example, offsets = encoded.examples[row], encoded.features.tokens[row].offsets
-            token_rows = np.flatnonzero(encoded.activations.example_indices == row)
-            values = encoded.activations.tokens[token_rows][:, [self._column]].toarray()[:, 0].tolist()
+            values = encoded.activations.get_answer_values(row, self._column).tolist()
             tokens = [example.answer[start:end] for start, end in offsets]
-            rows.append(
-                (
-                    example.question,
-                    example.answer,
-                    example.hallucinated,
-                    peak,
-                    tokens,
-                    values,
-                    example.context,
-                )
-            )
-        return pd.DataFrame(rows, columns=_EXAMPLE_COLUMNS, dtype=object).astype(
-            {"question": str, "answer": str, "hallucinated": bool, "activation": float}
-        )
+            question, answer, context = example.question, example.answer, example.context
+            rows.append((question, answer, example.hallucinated, peak, tokens, values, context))
+        table = pd.DataFrame(rows, columns=_EXAMPLE_COLUMNS, dtype=object)
+        return table.astype({"question": str, "answer": str, "hallucinated": bool, "activation": float})
 
     @torch.no_grad()
     def output_tokens(self, k: int = 10) -> pd.DataFrame:
@@ -106,9 +99,8 @@ class Latent:
         norms = decoder.norm(dim=-1).clamp(min=1e-8)
         cosines = decoder @ self._decoder_row / (norms * self._decoder_row.norm().clamp(min=1e-8))
         table = self.dictionary.labels.assign(cosine=cosines.cpu().numpy())
-        ranked = self._ranking_table[self._ranking_table.dictionary == self.dictionary.name]
         nearest = table[table.latent != self.index].nlargest(k, "cosine")
-        return nearest.merge(ranked[["latent", "effect"]], how="left")
+        return nearest.merge(self._ranked_rows[["latent", "effect"]], how="left")
 
     def causal_test(
         self,
@@ -121,6 +113,8 @@ class Latent:
     ) -> pd.DataFrame:
         """Scale the latent, and measure the `change` in the preference for true answers, in nats per token.
 
+        Only questions on which it is active are tested, and the controls are matched on those questions.
+
         Args:
             examples: Labeled test examples. The default is the ranking's own.
             factor: Multiplies the activation: 0 ablates it, and values above 1 amplify it.
@@ -131,37 +125,41 @@ class Latent:
         require_finite("factor", factor)
         require_integer("controls", controls, minimum=0)
         require_integer("questions", questions, minimum=2)
-        encoded = self._encoded
-        statistics = build_control_statistics(encoded, self._ranking_table)
+        encoded, dictionary, rng = self._encoded, self.dictionary, np.random.default_rng(seed)
         if examples is not None:
             examples = load_examples(examples).select_labelled()
-            features = encoded.model.extract(examples, [self.dictionary.feature])
-            encoded = encode_examples(encoded.model, [self.dictionary], examples, features)
-        self.causal = run_causal_test(
-            encoded,
-            self.dictionary,
-            self.index,
-            statistics.latent[
-                statistics.is_label_related & (statistics.dictionary == self.dictionary.name)
-            ].tolist(),
-            factor=factor,
-            control_count=controls,
-            question_count=questions,
-            seed=seed,
-        )
+            features = encoded.model.extract(examples, [dictionary.feature])
+            activations, health = encode_features([dictionary], features)
+            encoded = EncodedExamples(encoded.model, [dictionary], examples, features, activations, health)
+        activations = encoded.activations
+        columns = np.flatnonzero(activations.latents.dictionary == dictionary.name)
+        answer_rows = self._sample_answers(encoded, columns, questions, rng)
+        paired = PairedAnswers.from_examples(encoded.model, encoded.examples[answer_rows])
+
+        tokens = activations.tokens[np.flatnonzero(np.isin(activations.example_indices, answer_rows))]
+        tokens, related = tokens[:, columns], select_label_related(self._ranked_rows).latent
+        statistics = pd.DataFrame({"mean_activation": abs(tokens).mean(0)}, dictionary.latent_indices)
+        statistics["is_label_related"] = statistics.index.isin(related)
+        latents = [self.index, *sample_control_latents(statistics, [self.index] * controls, rng)]
+
+        baseline, rows = paired.compute_log_probs(), []
+        for index in track_progress(latents, name="Causal test", unit="latent"):
+            with encoded.model.edit([dictionary.build_scaling_hook([index], factor)]):
+                changes = paired.compute_preferences(paired.compute_log_probs() - baseline)
+            rows.append((index, index != self.index, *estimate_mean(changes, paired.cluster_indices)))
+        table = pd.DataFrame(rows, columns=["latent", "control", "change", "low", "high"])
+        table["firing_rate"] = (tokens[:, dictionary.find_columns(latents)] != 0).mean(0)
+        self.causal = table.assign(factor=factor, questions=len(paired.cluster_indices))
         return self.causal
 
     def plot(self, *, label: str | None = None) -> Figure:
         """The dashboard, titled `label`. It includes the last causal test."""
-        return plots.latent(
-            self.statistics, self.peaks, self.examples(6), self.output_tokens(8), self.causal, label
-        )
+        examples, output_tokens = self.examples(6), self.output_tokens(8)
+        return plots.latent(self.statistics, self.peaks, examples, output_tokens, self.causal, label)
 
     def __repr__(self) -> str:
-        answer_count = (self.peaks.activation > 0).sum()
-        return (
-            f"Latent({format_latent_name(self.statistics, qualified=True)}, fires in {answer_count} answers)"
-        )
+        name = format_latent_name(self.statistics, qualified=True)
+        return f"Latent({name}, fires in {(self.peaks.activation > 0).sum()} answers)"
 
     def _repr_html_(self) -> str:
         return plots.render_latent(
@@ -174,6 +172,10 @@ class Latent:
         latents = self._encoded.activations.latents
         return int(((latents.dictionary == self.dictionary.name) & (latents.latent == self.index)).idxmax())
 
+    @property
+    def _ranked_rows(self) -> pd.DataFrame:
+        return self._ranking_table[self._ranking_table.dictionary == self.dictionary.name]
+
     @cached_property
     def _decoder_row(self) -> Float[Tensor, " d_in"]:
         return self.dictionary.sae.W_dec[self.dictionary.find_columns([self.index])[0]]
@@ -185,12 +187,22 @@ class Latent:
         output_weights = self._encoded.model.lens.blocks[layer].attn.W_O.flatten(0, 1)
         return self._decoder_row @ output_weights[self.dictionary.input_slice].to(self._decoder_row)
 
+    def _sample_answers(
+        self, encoded: EncodedExamples, columns: Int[np.ndarray, " latent"], count: int, rng: Generator
+    ) -> Int[np.ndarray, " answer"]:
+        """The answers to at most `count` questions that have both classes and activate the latent."""
+        peaks = encoded.activations.pooled[:, columns[self.dictionary.find_columns([self.index])]]
+        question_ids = encoded.examples.question_ids
+        is_paired = pd.Series(encoded.examples.labels).groupby(question_ids).transform("nunique") == 2
+        testable = np.unique(question_ids[is_paired.to_numpy() & (peaks.toarray()[:, 0] != 0)])
+        if len(selected := rng.permutation(testable)[:count]) < 2:
+            raise InputError(
+                "The causal test requires two questions with a true and a false answer on which latent "
+                f"{self.index} is active, got {len(selected)}."
+            )
+        return np.flatnonzero(np.isin(question_ids, selected))
 
-def build_control_statistics(encoded: EncodedExamples, table: pd.DataFrame) -> pd.DataFrame:
-    """Each latent's `mean_activation`, and whether the ranking `table` shows that it `is_label_related`."""
-    tokens, latents = encoded.activations.tokens, encoded.activations.latents
-    related_columns = table.index[(table.low > 0) | (table.high < 0) | (table.p_value < 0.05)]
-    return latents[["dictionary", "latent"]].assign(
-        mean_activation=abs(tokens).sum(0) / tokens.shape[0],
-        is_label_related=latents.index.isin(related_columns),
-    )
+
+def select_label_related(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of a ranking that are associated with the label, which therefore cannot be controls."""
+    return table[(table.low > 0) | (table.high < 0) | (table.p_value < 0.05)]

@@ -17,36 +17,19 @@ from halluscope.errors import InputError
 from halluscope.model import Feature, Features, HookedModel, to_hooked_model
 from halluscope.plots import Figure, Labels
 from halluscope.progress import show_activity
+from halluscope.red_flags import statistics
 from halluscope.red_flags.descriptions import describe_activations
 from halluscope.red_flags.design import Unit, build_design
-from halluscope.red_flags.latent import Latent, build_control_statistics
+from halluscope.red_flags.latent import Latent, select_label_related
 from halluscope.red_flags.replication import Replication, compare_effects, match_by_correlation
-from halluscope.red_flags.statistics import Design, compute_latent_effects
 from halluscope.red_flags.token_properties import PROPERTY_FEATURES, compute_token_properties
-from halluscope.red_flags.univariate_statistics import compute_class_statistics, compute_mutual_information
-from halluscope.sae import Dictionary, load_dictionaries
+from halluscope.sae import Dictionary, encoding, load_dictionaries
 from halluscope.sae.dictionary import resolve_latents
-from halluscope.sae.encoding import (
-    Activations,
-    EncodedExamples,
-    build_latent_table,
-    encode_examples,
-    encode_features,
-    fit_preprocessing,
-    validate_reconstruction,
-)
-from halluscope.sae.validation import require_finite, require_integer
+from halluscope.sae.validation import require_choice, require_finite, require_integer
 
 Direction = Literal["hallucinated", "truthful"]
-SORT_KEYS = (
-    "effect",
-    "raw_effect",
-    "firing_rate",
-    "welch",
-    "mean_difference",
-    "mutual_information",
-    "causal",
-)
+_TABLE_SORT_KEYS = ("effect", "raw_effect", "firing_rate", "welch", "mean_difference")
+SORT_KEYS = (*_TABLE_SORT_KEYS, "mutual_information", "causal")  # the last two are computed on request
 _LEADING_COLUMNS = [
     "dictionary", "latent", "label", "label_score", "supervised", "effect", "q_value", "low", "high", "auroc",
     "rate_hallucinated", "rate_truthful",
@@ -55,43 +38,26 @@ _EXAMPLES_PER_LATENT = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ranking:
+class Ranking(encoding.EncodedExamples):
     """Latents ranked on labeled examples. Other attributes delegate to `table`: `ranking.head()`.
 
     Attributes:
         table: One row for each latent that is active in at least three questions, by descending effect.
         unit: What the effects compare: each "token" of the errors with control tokens, or each "answer".
+        health: Each dictionary's L0, explained variance and fraction of dead latents on these examples.
+        activations: The latents' activations, as sparse matrices by example and by token.
+        dictionaries: The ranked dictionaries.
     """
 
-    table: pd.DataFrame
+    table: pd.DataFrame  # indexed by the column in `activations`
     unit: Unit
-    encoded: EncodedExamples
     adjust_for: Sequence[str]
     force_sae: bool
     seed: int
 
     @property
-    def health(self) -> pd.DataFrame:
-        """Each dictionary's L0, explained variance and fraction of dead latents on these examples."""
-        return self.encoded.health
-
-    @property
-    def activations(self) -> Activations:
-        """The latents' activations, as sparse matrices by example and by token."""
-        return self.encoded.activations
-
-    @property
-    def dictionaries(self) -> list[Dictionary]:
-        """The ranked dictionaries."""
-        return self.encoded.dictionaries
-
-    @property
-    def examples(self) -> Examples:
-        return self.encoded.examples
-
-    @property
-    def model(self) -> HookedModel:
-        return self.encoded.model
+    def encoded(self) -> encoding.EncodedExamples:
+        return self
 
     @cached_property
     def causal_table(self) -> pd.DataFrame:
@@ -108,7 +74,7 @@ class Ranking:
             by: "effect", "raw_effect", "firing_rate", "welch", "mean_difference", "mutual_information", or
                 "causal": the latents whose ablation most raises the preference for true answers.
         """
-        validate_selection(k, direction, by)
+        _validate_selection(k, direction, by)
         table = self.causal_table if by == "causal" else self.table
         if by == "mutual_information":
             table = table.assign(mutual_information=self._mutual_information)
@@ -118,19 +84,15 @@ class Ranking:
 
     def attach_examples(self, k: int) -> pd.DataFrame:
         """The full table, with examples for the top `k` latents in each direction."""
-        top_columns = {
-            *select_top_latents(self.table, k, side, "effect").index for side in get_args(Direction)
-        }
-        examples = [
-            self._find_top_examples(column) if column in top_columns else [] for column in self.table.index
-        ]
+        top = {*select_top_latents(self.table, k, side).index for side in get_args(Direction)}
+        examples = [self._find_top_examples(column) if column in top else [] for column in self.table.index]
         return self.table.assign(examples=examples)
 
     def latent(self, latent: int, dictionary: str | None = None) -> Latent:
         """The latent with index `latent`. The `dictionary` name is required if there are several."""
         reference = latent if dictionary is None else (dictionary, latent)
         ((owner, (index,)),) = resolve_latents(self.dictionaries, [reference]).items()
-        return Latent(owner, index, self.encoded, self.table)
+        return Latent(owner, index, self, self.table)
 
     def ablate(self, latents: Any) -> LatentIntervention:
         """An intervention for `run_intervention` that zeroes `latents`, which are given as in `clamp`."""
@@ -146,8 +108,10 @@ class Ranking:
         require_finite("value", value)
         if not (grouped := resolve_latents(self.dictionaries, latents)):
             raise InputError("latents must have at least one latent, got none.")
-        statistics = build_control_statistics(self.encoded, self.table)
-        return LatentIntervention(grouped, value, statistics, self.examples)
+        tokens, candidates = self.activations.tokens, self.activations.latents[["dictionary", "latent"]]
+        candidates["mean_activation"] = abs(tokens).sum(0) / tokens.shape[0]
+        candidates["is_label_related"] = candidates.index.isin(select_label_related(self.table).index)
+        return LatentIntervention(grouped, value, candidates, self.examples)
 
     def check_replication(
         self, examples: Any, k: int = 10, *, direction: Direction = "hallucinated"
@@ -159,7 +123,7 @@ class Ranking:
             k: The number of latents to test.
             direction: As in `top`.
         """
-        top = select_top_latents(self.table, k, direction, "effect")
+        top = select_top_latents(self.table, k, direction)
         held_out = select_held_out(load_examples(examples), self.examples).select_labelled()
         features = self.model.extract(held_out, get_ranking_features(self.dictionaries))
         options = self.adjust_for, self.force_sae, self.seed, "answer" if self.unit == "answer" else None
@@ -168,9 +132,8 @@ class Ranking:
 
     def plot_causal(self, k: int = 20, *, labels: Labels | None = None) -> Figure:
         """Correlational against causal effect, with the top `k` of each marked. `labels` is as in `plot`."""
-        correlated, causal = (
-            select_top_latents(self.causal_table, k, "hallucinated", by).index for by in ("effect", "causal")
-        )
+        correlated = select_top_latents(self.causal_table, k, "hallucinated").index
+        causal = select_top_latents(self.causal_table, k, "hallucinated", "causal").index
         return plots.plot_causal_scatter(self.causal_table, correlated, causal, labels)
 
     def plot(self, k: int = 20, *, labels: Labels | None = None) -> Figure:
@@ -210,25 +173,22 @@ class Ranking:
 
     @cached_property
     def _mutual_information(self) -> pd.Series:
-        names, blocks = self.activations.latents.dictionary, []
+        names, labels, blocks = self.activations.latents.dictionary, self.examples.labels, []
         for dictionary in self.dictionaries:
             pooled = self.activations.pooled[:, np.flatnonzero(names == dictionary.name)]
-            blocks.append(
-                compute_mutual_information(dictionary, self.encoded.features, pooled, self.examples.labels)
-            )
+            blocks.append(statistics.compute_mutual_information(dictionary, self.features, pooled, labels))
         return pd.Series(np.concatenate(blocks))
 
     def _find_top_examples(self, column: int) -> list[dict]:
         """The answers with the highest peaks, from distinct questions. `start` and `end` bound the peak."""
-        activations = self.activations
-        peaks = activations.pooled[:, [column]].tocoo()
+        peaks = self.activations.pooled[:, [column]].tocoo()
         by_question: dict[str, dict] = {}
         for cell in np.argsort(-peaks.data, kind="stable"):
             row, example = peaks.row[cell], self.examples[peaks.row[cell]]
             if example.question_key in by_question:
                 continue
-            values = activations.tokens[np.flatnonzero(activations.example_indices == row)][:, [column]]
-            start, end = self.encoded.features.tokens[row].offsets[values.toarray().argmax()]
+            values = self.activations.get_answer_values(row, column)
+            start, end = self.features.tokens[row].offsets[values.argmax()]
             record = {"question": example.question, "answer": example.answer, "context": example.context}
             record |= {"hallucinated": example.hallucinated, "activation": float(peaks.data[cell])}
             by_question[example.question_key] = record | {"start": int(start), "end": int(end)}
@@ -262,7 +222,7 @@ def rank_latents(
     examples, model = load_examples(examples).select_labelled(), to_hooked_model(model)
     dictionaries = load_dictionaries(sae, model)
     features = model.extract(examples, get_ranking_features(dictionaries))
-    dictionaries = [fit_preprocessing(dictionary, model, features) for dictionary in dictionaries]
+    dictionaries = [encoding.fit_preprocessing(dictionary, model, features) for dictionary in dictionaries]
     return build_ranking(model, dictionaries, examples, features, adjust_for, force_sae, seed, unit)
 
 
@@ -284,16 +244,14 @@ def match_latents(
     for name, ranking in {"first": first, "second": second}.items():
         if not isinstance(ranking, Ranking):
             raise InputError(f"{name} must be a Ranking, got {type(ranking).__name__}.")
-    top, examples = select_top_latents(first.table, k, direction, "effect"), load_examples(examples)
+    top, examples = select_top_latents(first.table, k, direction), load_examples(examples)
     is_selection = examples.folds(2, first.seed) == 0
     peaks = []
     for ranking, rows in ((first, top), (second, second.table)):
-        features = ranking.model.extract(
-            examples, [dictionary.feature for dictionary in ranking.dictionaries]
-        )
-        activations, _ = encode_features(ranking.dictionaries, features)
+        features = ranking.model.extract(examples, [d.feature for d in ranking.dictionaries])
+        activations, _ = encoding.encode_features(ranking.dictionaries, features)
         peaks.append(activations.pooled[:, rows.index.to_numpy()])
-    return match_by_correlation(top, second.table, peaks[0], peaks[1], is_selection)
+    return match_by_correlation(top, second.table, peaks, is_selection)
 
 
 @show_activity("Ranking latents")
@@ -311,10 +269,24 @@ def build_ranking(
     design = build_design(examples, features, adjust_for, unit)
     if not force_sae:
         for dictionary in dictionaries:
-            validate_reconstruction(dictionary, features)
-    encoded = _add_missing_labels(encode_examples(model, dictionaries, examples, features), seed)
+            encoding.validate_reconstruction(dictionary, features)
+    activations, health = encoding.encode_features(dictionaries, features)
+    if len(unlabeled_columns := np.flatnonzero(activations.latents.label == "")):
+        properties = compute_token_properties(examples, features)
+        labels = describe_activations(activations, properties, examples, unlabeled_columns, seed=seed)
+        dictionaries = [d.with_labels(labels[labels.dictionary == d.name]) for d in dictionaries]
+        activations = replace(activations, latents=encoding.build_latent_table(dictionaries))
+
+    table = statistics.compute_latent_effects(activations, design, seed).join(activations.latents)
+    table = table.join(statistics.compute_class_statistics(activations.pooled, examples.labels))
+    token_ids = sorted({*ids for ids in table.top_tokens})
+    token_text = dict(zip(token_ids, model.decode_tokens(token_ids), strict=True))
+    table["top_tokens"] = [[token_text[token_id] for token_id in ids] for ids in table.top_tokens]
+    table = table[[*_LEADING_COLUMNS, *table.columns.drop(_LEADING_COLUMNS)]]
+    table = table.sort_values("effect", ascending=False, kind="stable")
+    encoded = model, dictionaries, examples, features, activations, health
     unit = "answer" if design.segments is None else "token"
-    return Ranking(_build_table(encoded, design, seed), unit, encoded, adjust_for, force_sae, seed)
+    return Ranking(*encoded, table, unit, adjust_for, force_sae, seed)
 
 
 def get_ranking_features(dictionaries: Sequence[Dictionary]) -> list[Feature]:
@@ -324,39 +296,14 @@ def get_ranking_features(dictionaries: Sequence[Dictionary]) -> list[Feature]:
     return features if has_labels else [*features, *PROPERTY_FEATURES]
 
 
-def _add_missing_labels(encoded: EncodedExamples, seed: int) -> EncodedExamples:
-    activations, examples = encoded.activations, encoded.examples
-    if not len(columns := np.flatnonzero(activations.latents.label == "")):
-        return encoded
-    properties = compute_token_properties(examples, encoded.features)
-    labels = describe_activations(activations, properties, examples, columns, seed=seed)
-    dictionaries = [d.with_labels(labels[labels.dictionary == d.name]) for d in encoded.dictionaries]
-    activations = replace(activations, latents=build_latent_table(dictionaries))
-    return replace(encoded, dictionaries=dictionaries, activations=activations)
-
-
-def _build_table(encoded: EncodedExamples, design: Design, seed: int) -> pd.DataFrame:
-    """One row for each ranked latent, by descending effect. The index is its column in the activations."""
-    activations = encoded.activations
-    table = compute_latent_effects(activations, design, seed).join(activations.latents)
-    table = table.join(compute_class_statistics(activations.pooled, encoded.examples.labels))
-    token_ids = sorted({*ids for ids in table.top_tokens})
-    token_text = dict(zip(token_ids, encoded.model.decode_tokens(token_ids), strict=True))
-    table["top_tokens"] = [[token_text[token_id] for token_id in ids] for ids in table.top_tokens]
-    table = table[[*_LEADING_COLUMNS, *table.columns.drop(_LEADING_COLUMNS)]]
-    return table.sort_values("effect", ascending=False, kind="stable")
-
-
-def validate_selection(k: int, direction: Direction, by: str) -> None:
+def _validate_selection(k: int, direction: Direction, by: str) -> None:
     require_integer("k", k, minimum=0)
-    if direction not in get_args(Direction):
-        raise InputError(f"direction must be 'hallucinated' or 'truthful', got {direction!r}.")
-    if by not in SORT_KEYS:
-        raise InputError(f"by must be one of {', '.join(SORT_KEYS)}, got {by!r}.")
+    require_choice("direction", direction, get_args(Direction))
+    require_choice("by", by, SORT_KEYS)
 
 
-def select_top_latents(table: pd.DataFrame, k: int, direction: Direction, by: str) -> pd.DataFrame:
-    validate_selection(k, direction, by)
+def select_top_latents(table: pd.DataFrame, k: int, direction: Direction, by: str = "effect") -> pd.DataFrame:
+    _validate_selection(k, direction, by)
     scores = table[by] if direction == "hallucinated" else -table[by]
     if by == "effect":  # If the adjustment reverses the sign, an activation is evidence of the other class.
         scores = scores[(table.survives > 0) & (table.specific_to == "")]

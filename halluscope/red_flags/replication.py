@@ -9,6 +9,8 @@ from scipy import sparse, stats
 
 from halluscope import plots
 
+type Mask = Bool[np.ndarray, " example"]
+
 _SIGNIFICANCE_LEVEL = 0.05
 _MIN_CORRELATION = 0.5
 _ESTIMATE_COLUMNS = ["effect", "low", "high"]
@@ -30,7 +32,7 @@ def compare_effects(top: pd.DataFrame, other: pd.DataFrame, question_count: int)
     """Test each row of `top` in `other`, a ranking table of the same dictionaries on independent data."""
     new = other.reindex(top.index)
     table = top[_LATENT_COLUMNS].join(new[_ESTIMATE_COLUMNS].add_prefix("new_"))
-    table["new_q_value"] = _compute_directional_q_values(top.effect.to_numpy(), new)
+    table["new_q_value"] = _compute_directional_q_values(top, new)
     table["replicated"] = table.new_q_value < _SIGNIFICANCE_LEVEL
     summary = (
         f"{table.replicated.sum()} of {len(table)} latents replicate on {question_count:,} other questions "
@@ -40,21 +42,17 @@ def compare_effects(top: pd.DataFrame, other: pd.DataFrame, question_count: int)
 
 
 def match_by_correlation(
-    top: pd.DataFrame,
-    candidates: pd.DataFrame,
-    top_peaks: sparse.csc_array,
-    candidate_peaks: sparse.csc_array,
-    is_selection: Bool[np.ndarray, " example"],
+    top: pd.DataFrame, candidates: pd.DataFrame, peaks: list[sparse.csc_array], is_selection: Mask
 ) -> Replication:
-    """Match each row of `top` to a row of `candidates`. The peak matrices have a column for each row."""
+    """Match each row of `top` to a row of `candidates`. `peaks` has an example × row matrix for each."""
+    top_peaks, candidate_peaks = peaks
     selection, measurement = np.flatnonzero(is_selection), np.flatnonzero(~is_selection)
     best = _correlate_columns(top_peaks[selection], candidate_peaks[selection]).argmax(1)
     matches = candidates.iloc[best].set_axis(top.index)
     table = top[_LATENT_COLUMNS].join(matches[_LATENT_COLUMNS].add_prefix("match_"))
-    table["correlation"] = _correlate_columns(
-        top_peaks[measurement], candidate_peaks[measurement][:, best]
-    ).diagonal()
-    table["match_q_value"] = _compute_directional_q_values(top.effect.to_numpy(), matches)
+    correlations = _correlate_columns(top_peaks[measurement], candidate_peaks[measurement][:, best])
+    table["correlation"] = correlations.diagonal()
+    table["match_q_value"] = _compute_directional_q_values(top, matches)
     is_similar = table.correlation >= _MIN_CORRELATION
     table["replicated"] = is_similar & (table.match_q_value < _SIGNIFICANCE_LEVEL)
     summary = (
@@ -65,18 +63,14 @@ def match_by_correlation(
     return Replication(table.reset_index(drop=True), summary, "Effects of latents and of their matches")
 
 
-def _compute_directional_q_values(
-    expected_effects: Float[np.ndarray, " latent"], rows: pd.DataFrame
-) -> Float[np.ndarray, " latent"]:
+def _compute_directional_q_values(expected: pd.DataFrame, rows: pd.DataFrame) -> Float[np.ndarray, " latent"]:
     """One-sided tests in the expected direction, under Benjamini-Hochberg. An unranked latent gets 1."""
-    has_expected_sign = expected_effects * rows.effect.to_numpy() > 0
+    has_expected_sign = expected.effect.to_numpy() * rows.effect.to_numpy() > 0
     p_values = np.where(has_expected_sign, rows.p_value / 2, 1 - rows.p_value / 2)
     return stats.false_discovery_control(np.nan_to_num(p_values, nan=1))
 
 
-def _correlate_columns(
-    first: sparse.csc_array, second: sparse.csc_array
-) -> Float[np.ndarray, "first second"]:
+def _correlate_columns(first: sparse.sparray, second: sparse.sparray) -> Float[np.ndarray, "first second"]:
     """Pearson correlations, and zero for a constant column. Only `first` is made dense."""
     centered, second = first.toarray().astype(float), second.astype(float)
     centered -= centered.mean(0)

@@ -1,14 +1,20 @@
-"""Each latent's association with errors, within questions and adjusted for confounders."""
+"""Each latent's association with errors: adjusted for confounders within questions, and unadjusted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float, Int
-from scipy import sparse, stats
+from scipy import sparse, special, stats
+from torch import Tensor
 
+from halluscope.model import Feature, Features, Max
+from halluscope.progress import track_progress
+from halluscope.sae.dictionary import Dictionary
 from halluscope.sae.encoding import Activations
 
 TOP_TOKEN_COUNT = 5
@@ -21,7 +27,11 @@ _MIN_TOPIC_GROUPS = 5
 _MIN_GENERAL_FRACTION, _MIN_GENERAL_EFFECT = 1 / 3, 0.2
 _MIN_TOPIC_Z_SCORE = 2.5
 _MAX_DENSE_CELLS = 2**22  # example × latent
+_BIN_COUNT = 20
+_BLOCK_LATENTS = 2048
 
+type Labels = Float[np.ndarray, " example"]
+type Ids = Int[np.ndarray, " example"]
 type Matrix = Float[np.ndarray, "example latent"]
 type PerLatent = Float[np.ndarray, " latent"]
 
@@ -37,8 +47,8 @@ class Design:
     """
 
     labels: Float[np.ndarray, " example"]
-    question_ids: Int[np.ndarray, " example"]
-    group_ids: Int[np.ndarray, " example"]
+    question_ids: Ids
+    group_ids: Ids
     covariates: dict[str, Float[np.ndarray, "example column"]]
     topics: Sequence[np.ndarray] = ()
     segments: sparse.csr_array | None = None
@@ -54,9 +64,7 @@ class _FixedEffectsRegression:
         error_rates = pd.Series(design.labels).groupby(design.question_ids).transform("mean").to_numpy()
         is_paired = (error_rates > 0) & (error_rates < 1)
         # If under half of the rows are paired, the unpaired questions share one intercept.
-        strata = (
-            design.question_ids if is_paired.mean() >= 0.5 else np.where(is_paired, design.question_ids, -1)
-        )
+        strata = np.where(is_paired | (is_paired.mean() >= 0.5), design.question_ids, -1)
         self.group_indicator = build_indicator_matrix(design.group_ids % _MAX_CLUSTERS)
         self._segment_sizes = None if design.segments is None else np.diff(design.segments.indptr)
         self._stratum_indicator = build_indicator_matrix(strata)
@@ -73,10 +81,7 @@ class _FixedEffectsRegression:
         residual_labels["tokens"] = _residualize_columns(self._labels, self._demean(token_predictions))
         for name, basis in self._bases.items():
             residual_labels[name] = _project_out(self._labels, basis)
-        return {
-            name: _safe_divide((labels * peaks).sum(0), (labels**2).sum(0))
-            for name, labels in residual_labels.items()
-        }
+        return {name: _compute_slopes(peaks, labels) for name, labels in residual_labels.items()}
 
     def residualize(self, peaks: Matrix, token_predictions: Matrix) -> tuple[Matrix, Matrix]:
         """The labels and the peaks, each adjusted for all covariates."""
@@ -112,7 +117,7 @@ class _FixedEffectsRegression:
 class _TopicTest:
     """Finds the latents whose effect is mostly lost without one topic of a partition."""
 
-    def __init__(self, topics: np.ndarray, group_ids: Int[np.ndarray, " example"]) -> None:
+    def __init__(self, topics: np.ndarray, group_ids: Ids) -> None:
         topic_ids, self._names = pd.factorize(topics)
         cell_ids = topic_ids * _MAX_CLUSTERS + group_ids % _MAX_CLUSTERS
         self._cell_indicator = build_indicator_matrix(cell_ids)
@@ -138,14 +143,29 @@ class _TopicTest:
         return np.where(is_specific.any(0), self._names[best], "")
 
 
-@dataclass(frozen=True)
 class _TokenModel:
     """Predicts a latent's peak from the presence of its top tokens, or its mean from their frequency."""
 
-    occurrences: sparse.csc_array  # observation × token id
-    combine: np.ufunc
-    token_ids: Int[np.ndarray, "latent rank"]
-    mean_activations: Float[np.ndarray, "latent rank"]
+    def __init__(self, activations: Activations, latents: Int[np.ndarray, " latent"], design: Design) -> None:
+        ids = activations.token_ids.astype(np.int32)
+        positions = np.arange(len(ids), dtype=np.int32)
+        id_indicator = sparse.csr_array((np.ones(len(ids), dtype=np.float32), (ids, positions)))
+        id_counts = np.bincount(ids).astype(np.float32)
+        sums = (id_indicator @ activations.tokens).tocsc()  # token id × latent
+        # Token ids are ranked by the sum of squares that they explain, which is neutral to their frequency.
+        explained_squares = sums.data**2 / (id_counts[sums.indices] + 1)
+        top_ids = np.zeros((len(latents), TOP_TOKEN_COUNT), dtype=np.int64)
+        top_sums = np.zeros(top_ids.shape, dtype=np.float32)
+        for row, (start, end) in enumerate(zip(sums.indptr[latents], sums.indptr[latents + 1], strict=True)):
+            cells = start + np.argsort(-explained_squares[start:end], kind="stable")[:TOP_TOKEN_COUNT]
+            top_ids[row, : len(cells)], top_sums[row, : len(cells)] = sums.indices[cells], sums.data[cells]
+        self.token_ids, self.mean_activations = top_ids, _safe_divide(top_sums, id_counts[top_ids])
+        self.combine: np.ufunc = np.maximum if design.segments is None else np.add
+        if design.segments is None:
+            occurrences = build_indicator_matrix(activations.example_indices) @ id_indicator.T > 0
+        else:
+            occurrences = design.segments @ id_indicator.T
+        self.occurrences = sparse.csc_array(occurrences)  # observation × token id
 
     def predict(self, latents: Int[np.ndarray, " latent"]) -> Matrix:
         by_rank = zip(self.token_ids[latents].T, self.mean_activations[latents].T, strict=True)
@@ -165,7 +185,7 @@ def compute_latent_effects(activations: Activations, design: Design, seed: int =
     cluster_count = regression.group_indicator.shape[0]
     uniform = np.full(cluster_count, 1 / cluster_count)
     bootstrap_counts = rng.multinomial(cluster_count, uniform, _RESAMPLE_COUNT).astype(np.float32)
-    token_model = _fit_token_model(activations, active, design.segments)
+    token_model = _TokenModel(activations, active, design)
     topic_tests = [_TopicTest(topics, design.group_ids) for topics in design.topics]
 
     tables, resampled_effects = [], np.empty((_RESAMPLE_COUNT, len(active)), dtype=np.float32)
@@ -193,9 +213,8 @@ def compute_latent_effects(activations: Activations, design: Design, seed: int =
         tables.append(pd.DataFrame(columns, index=active[block]))
 
     table = pd.concat(tables).astype({"specific_to": str})
-    table["stability"] = np.where(
-        table.effect > 0, _compute_top_rate(resampled_effects, 1), _compute_top_rate(resampled_effects, -1)
-    )
+    top_rate, bottom_rate = _compute_top_rate(resampled_effects, 1), _compute_top_rate(resampled_effects, -1)
+    table["stability"] = np.where(table.effect > 0, top_rate, bottom_rate)
     # Benjamini-Yekutieli holds under any dependence between latents, and involves no random split.
     table["q_value"] = stats.false_discovery_control(table.p_value, method="by")
     table["shortcut"] = table.survives < 0.5
@@ -206,18 +225,15 @@ def compute_latent_effects(activations: Activations, design: Design, seed: int =
     return table
 
 
-def count_active_groups(
-    pooled: sparse.csc_array, group_ids: Int[np.ndarray, " example"]
-) -> Int[np.ndarray, " latent"]:
+def count_active_groups(pooled: sparse.csc_array, group_ids: Ids) -> Int[np.ndarray, " latent"]:
     return (build_indicator_matrix(group_ids) @ abs(pooled)).count_nonzero(axis=0)
 
 
 def build_indicator_matrix(ids: Int[np.ndarray, " item"]) -> sparse.csr_array:
     """Distinct id × item. Multiplying by it sums the items of each id."""
     rows = np.unique(ids, return_inverse=True)[1].astype(np.int32)
-    return sparse.csr_array(
-        (np.ones(len(ids), dtype=np.float32), (rows, np.arange(len(ids), dtype=np.int32)))
-    )
+    columns = np.arange(len(ids), dtype=np.int32)
+    return sparse.csr_array((np.ones(len(ids), dtype=np.float32), (rows, columns)))
 
 
 def _compute_column_stds(matrix: sparse.sparray) -> PerLatent:
@@ -237,35 +253,17 @@ def _compute_top_rate(resampled_effects: Float[np.ndarray, "resample latent"], s
     return counts / len(resampled_effects)
 
 
-def _fit_token_model(
-    activations: Activations, latents: Int[np.ndarray, " latent"], segments: sparse.csr_array | None
-) -> _TokenModel:
-    """Rank token ids by the sum of squares that they explain, which is neutral to their frequency."""
-    ids = activations.token_ids.astype(np.int32)
-    positions = np.arange(len(ids), dtype=np.int32)
-    id_indicator = sparse.csr_array((np.ones(len(ids), dtype=np.float32), (ids, positions)))
-    id_counts = np.bincount(ids).astype(np.float32)
-    sums = (id_indicator @ activations.tokens).tocsc()  # token id × latent
-    explained_squares = sums.data**2 / (id_counts[sums.indices] + 1)
-    top_ids = np.zeros((len(latents), TOP_TOKEN_COUNT), dtype=np.int64)
-    top_sums = np.zeros(top_ids.shape, dtype=np.float32)
-    for row, (start, end) in enumerate(zip(sums.indptr[latents], sums.indptr[latents + 1], strict=True)):
-        cells = start + np.argsort(-explained_squares[start:end], kind="stable")[:TOP_TOKEN_COUNT]
-        top_ids[row, : len(cells)], top_sums[row, : len(cells)] = sums.indices[cells], sums.data[cells]
-    means = _safe_divide(top_sums, id_counts[top_ids])
-    if segments is not None:
-        return _TokenModel(sparse.csc_array(segments @ id_indicator.T), np.add, top_ids, means)
-    presence = sparse.csc_array(build_indicator_matrix(activations.example_indices) @ id_indicator.T > 0)
-    return _TokenModel(presence, np.maximum, top_ids, means)
-
-
 def _project_out(values: Matrix, orthonormal_basis: Matrix) -> Matrix:
     return values - orthonormal_basis @ (orthonormal_basis.T @ values)
 
 
 def _residualize_columns(values: Matrix, regressors: Matrix) -> Matrix:
     """Subtract from each column of `values` its projection on the same column of `regressors`."""
-    return values - regressors * _safe_divide((values * regressors).sum(0), (regressors**2).sum(0))
+    return values - regressors * _compute_slopes(values, regressors)
+
+
+def _compute_slopes(values: Matrix, regressors: Matrix) -> PerLatent:
+    return _safe_divide((values * regressors).sum(0), (regressors**2).sum(0))
 
 
 def _safe_divide(
@@ -273,3 +271,73 @@ def _safe_divide(
 ) -> Float[np.ndarray, "*shape"]:
     """Zero where the denominator is numerically zero."""
     return numerator / np.where(np.abs(denominator) > 1e-5, denominator, np.inf).astype(denominator.dtype)
+
+
+def compute_class_statistics(pooled: sparse.csc_array, labels: Labels) -> pd.DataFrame:
+    """Each column's AUROC, firing rates, and the statistics of Ferrando et al. and Kantamneni et al."""
+    blocks = (pooled[:, i : i + _BLOCK_LATENTS] for i in range(0, pooled.shape[1], _BLOCK_LATENTS))
+    return pd.concat([_compute_block_statistics(block, labels) for block in blocks], ignore_index=True)
+
+
+def compute_mutual_information(
+    dictionary: Dictionary, features: Features, pooled: sparse.csc_array, labels: Labels
+) -> PerLatent:
+    """RAGLens's statistic: bits between the label and the binned peak pre-activation, signed by direction.
+
+    An SAE without a linear encoder column for each latent is ranked by `pooled`, its peak activations.
+    """
+    encoder = getattr(dictionary.sae, "W_enc", None)
+    has_linear_encoder = encoder is not None and encoder.shape[1] == dictionary.size
+    class_indicator, blocks = np.stack([labels, 1 - labels]), []
+    column_blocks = torch.arange(dictionary.size).split(_BLOCK_LATENTS)
+    for columns in track_progress(column_blocks, name="Binning latents"):
+        if has_linear_encoder:
+            project = partial(_compute_preactivations, dictionary, columns)
+            peaks = features[Feature(dictionary.signal, Max(), project)].numpy()
+        else:
+            peaks = pooled[:, columns.numpy()].toarray()
+        edges = np.quantile(peaks, np.arange(1, _BIN_COUNT) / _BIN_COUNT, axis=0)
+        bins = np.sum([peaks > edge for edge in edges], axis=0)
+        joint = np.stack([class_indicator @ (bins == index) for index in range(_BIN_COUNT)]) / len(peaks)
+        independent = joint.sum(0) * joint.sum(1, keepdims=True)
+        bits = special.rel_entr(joint, independent).sum((0, 1)) / np.log(2)
+        blocks.append(bits * np.sign((labels - labels.mean()) @ peaks))
+    return np.concatenate(blocks)
+
+
+def _compute_preactivations(
+    dictionary: Dictionary, columns: Int[Tensor, " latent"], activations: Float[Tensor, "token 1 width"]
+) -> Float[Tensor, "token latent"]:
+    """Without each latent's bias and scale, which change no quantile bin. Attention sinks get the minimum."""
+    inputs = dictionary.preprocess(activations[:, 0])
+    preactivations = dictionary.normalize(inputs) @ dictionary.sae.W_enc[:, columns]
+    is_sink = dictionary.get_outlier_mask(inputs)[:, None]
+    return torch.where(is_sink, preactivations.amin(0), preactivations).cpu()
+
+
+def _compute_block_statistics(pooled: sparse.csc_array, labels: Labels) -> pd.DataFrame:
+    class_indicator = np.stack([labels, 1 - labels])
+    class_sizes = class_indicator.sum(1, keepdims=True)
+    firing_rates, means, mean_squares = (
+        class_indicator @ values / class_sizes
+        for values in (pooled != 0, pooled, pooled.astype(float).power(2))
+    )
+    squared_standard_errors = (mean_squares - means**2).clip(0) / np.maximum(class_sizes - 1, 1)
+    table = pd.DataFrame({"auroc": _compute_sparse_auroc(pooled, labels)})
+    table["rate_hallucinated"], table["rate_truthful"] = firing_rates
+    table["firing_rate"], table["mean_difference"] = firing_rates[0] - firing_rates[1], means[0] - means[1]
+    return table.assign(welch=table.mean_difference / np.sqrt(squared_standard_errors.sum(0)).clip(1e-12))
+
+
+def _compute_sparse_auroc(pooled: sparse.csc_array, labels: Labels) -> PerLatent:
+    """The Mann-Whitney statistic, in which each column's implicit zeros share one rank."""
+    is_positive, wins = labels[pooled.indices] == 1, np.empty(pooled.shape[1])
+    positive_count, negative_count = labels.sum(), len(labels) - labels.sum()
+    for column, (start, end) in enumerate(pairwise(pooled.indptr)):
+        values, mask = pooled.data[start:end], is_positive[start:end]
+        # The last query is the positives' implicit zero. A tie counts as half.
+        queries, negatives = np.r_[np.sort(values[mask]), 0], np.sort(values[~mask])
+        counts = (negatives.searchsorted(queries, "left") + negatives.searchsorted(queries, "right")) / 2
+        counts += (negative_count - len(negatives)) * np.heaviside(queries, 0.5)
+        wins[column] = counts[:-1].sum() + counts[-1] * (positive_count - mask.sum())
+    return wins / (positive_count * negative_count)

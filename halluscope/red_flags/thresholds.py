@@ -41,9 +41,8 @@ def fit_activation_thresholds(
         column = _get_order_statistics(values[is_truthful_token], allowed_counts) + tail
         for bucket in np.unique(buckets[is_truthful]):
             bucket_peaks = peaks[is_truthful & (buckets == bucket), index]
-            column[bucket] = max(
-                column[bucket], _get_order_statistics(bucket_peaks, len(bucket_peaks) * rate)
-            )
+            peak_threshold = _get_order_statistics(bucket_peaks, len(bucket_peaks) * rate)
+            column[bucket] = max(column[bucket], peak_threshold)
         thresholds[:, index] = np.maximum.accumulate(column).clip(0)
     return thresholds
 

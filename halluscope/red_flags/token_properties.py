@@ -14,46 +14,9 @@ from halluscope.model import Feature, Features, Signal
 type Mask = Bool[np.ndarray, " token"]
 
 PROPERTY_FEATURES = (Feature(Signal("likelihood"), None), Feature(Signal("overlap"), None))
-# Each boolean column, with its wording in a label. A label starts with a kind.
-KIND_PHRASES = {
-    "number": "a number",
-    "name": "a name",
-    "negation": "a negation",
-    "content_word": "a content word",
-    "function_word": "a function word",
-    "punctuation": "punctuation",
-    "whitespace": "whitespace",
-    "sentence_boundary": "the end of a sentence",
-}
-PROPERTY_PHRASES = KIND_PHRASES | {
-    "absent_from_passage": "absent from the passage",
-    "absent_from_prompt": "absent from the prompt",
-    "in_prompt": "found in the prompt",
-    "copied_phrase": "continuing a phrase of the prompt",
-    "new_phrase": "in wording that the passage lacks",
-    "repeated": "repeated in the answer",
-    "surprising": "surprising",
-    "predictable": "predictable",
-    "unpredictable": "not predictable",
-    "uncertain": "where the model is uncertain",
-    "word_start": "starting a word",
-    "word_continuation": "continuing a word",
-    "word_end": "ending a word",
-    "sentence_start": "starting a sentence",
-    "sentence_end": "ending a sentence",
-    "early_in_sentence": "early in a sentence",
-    "late_in_sentence": "past a sentence's first words",
-    "first_sentence": "in the first sentence",
-    "later_sentence": "after the first sentence",
-    "after_number": "after a number",
-    "after_name": "after a name",
-    "after_function_word": "after a function word",
-    "after_punctuation": "after punctuation",
-    "after_surprise": "after a surprising token",
-    "negated": "in a negated sentence",
-    "with_passage": "in an answer with a passage",
-    "without_passage": "in an answer without a passage",
-}
+# The columns that can start a label.
+_WORD_KINDS = ("a number", "a name", "a negation", "a content word", "a function word")
+KIND_COLUMNS = (*_WORD_KINDS, "punctuation", "whitespace", "the end of a sentence")
 _SURPRISING_NATS, _PREDICTABLE_NATS, _UNCERTAIN_NATS = 4, 1, 3
 _EARLY_WORD_COUNT = 4
 _NUMBER_WORD = re.compile(
@@ -65,16 +28,11 @@ _NUMBER_WORD = re.compile(
 def compute_token_properties(examples: Examples, features: Features) -> pd.DataFrame:
     """One row for each answer token. `features` must have `PROPERTY_FEATURES`.
 
-    The columns are the keys of `PROPERTY_PHRASES`, `surprisal` and `entropy` in nats, the token's `text`,
-    and `token` and `previous_token`, which are that text stripped and in lowercase.
+    Each boolean column is named by its wording in a label. The others are the token's `text`, and `token`
+    and `previous_token`, which are that text stripped and in lowercase.
     """
-    texts = pd.Categorical(
-        [
-            example.answer[start:end]
-            for example, tokens in zip(examples, features.tokens, strict=True)
-            for start, end in tokens.offsets.tolist()
-        ]
-    )
+    answers = [(e.answer, text.offsets.tolist()) for e, text in zip(examples, features.tokens, strict=True)]
+    texts = pd.Categorical([answer[start:end] for answer, offsets in answers for start, end in offsets])
     is_first = np.zeros(len(texts), dtype=bool)
     is_first[features.lengths.cumsum() - features.lengths] = True
     is_last = np.roll(is_first, -1)
@@ -90,14 +48,13 @@ def compute_token_properties(examples: Examples, features: Features) -> pd.DataF
 
     # A token with part of a character has no text.
     is_word = match_text(lambda text: not text or any(map(str.isalnum, text)))
-    is_continuation = match_text(re.compile(r"\w|\Z").match) & get_previous(
-        match_text(lambda text: not text or text[-1].isalnum())
-    )
+    ends_in_word = match_text(lambda text: not text or text[-1].isalnum())
+    is_continuation = match_text(re.compile(r"\w|\Z").match) & get_previous(ends_in_word)
     is_word_start, is_word_end = is_word & ~is_continuation, is_word & ~get_next(is_continuation)
     is_whole_word, is_space = is_word_start & is_word_end, match_text(str.isspace)
-    is_boundary = match_text(lambda text: "\n" in text) | (
-        match_text(re.compile(r"[.!?。]\W*$").search) & ~get_next(match_text(re.compile(r"\d").match))
-    )
+    is_terminator = match_text(re.compile(r"[.!?。]\W*$").search)
+    precedes_digit = get_next(match_text(re.compile(r"\d").match))
+    is_boundary = match_text(lambda text: "\n" in text) | (is_terminator & ~precedes_digit)
     starts_sentence = is_first | get_previous(is_boundary)
     word_number = _count_since(is_word_start, starts_sentence)
     is_capitalized = match_text(lambda text: text.lstrip()[:1].isupper() and text.strip() != "I")
@@ -114,50 +71,47 @@ def compute_token_properties(examples: Examples, features: Features) -> pd.DataF
     has_passage = np.repeat([example.has_context for example in examples], features.lengths)
     codes, vocabulary = pd.factorize(pd.Index([text.strip().lower() or text for text in texts.categories]))
     codes = codes[texts.codes]
+    previous_codes = np.where(is_first, -1, np.roll(codes, 1))
     return pd.DataFrame(
         {
             "text": texts,
             "token": pd.Categorical.from_codes(codes, vocabulary),
-            "previous_token": pd.Categorical.from_codes(
-                np.where(is_first, -1, np.roll(codes, 1)), vocabulary
-            ),
-            "surprisal": surprisal,
-            "entropy": entropy,
-            "number": is_number,
-            "name": is_name,
-            "negation": is_negation,
-            "content_word": is_word & ~is_function_word,
-            "function_word": is_function_word,
+            "previous_token": pd.Categorical.from_codes(previous_codes, vocabulary),
+            "a number": is_number,
+            "a name": is_name,
+            "a negation": is_negation,
+            "a content word": is_word & ~is_function_word,
+            "a function word": is_function_word,
             "punctuation": is_punctuation,
             "whitespace": is_space,
-            "sentence_boundary": is_boundary,
-            "absent_from_passage": has_passage & ~in_prompt,
-            "absent_from_prompt": ~in_prompt,
-            "in_prompt": in_prompt,
-            "copied_phrase": is_copied,
-            "new_phrase": has_passage & ~is_copied,
-            "repeated": is_repeated,
+            "the end of a sentence": is_boundary,
+            "absent from the passage": has_passage & ~in_prompt,
+            "absent from the prompt": ~in_prompt,
+            "found in the prompt": in_prompt,
+            "continuing a phrase of the prompt": is_copied,
+            "in wording that the passage lacks": has_passage & ~is_copied,
+            "repeated in the answer": is_repeated,
             "surprising": surprisal > _SURPRISING_NATS,
             "predictable": surprisal < _PREDICTABLE_NATS,
-            "unpredictable": surprisal >= _PREDICTABLE_NATS,
-            "uncertain": entropy > _UNCERTAIN_NATS,
-            "word_start": is_word_start,
-            "word_continuation": is_continuation,
-            "word_end": is_word_end,
-            "sentence_start": is_word & (word_number == 1),
-            "sentence_end": is_word & (is_last | get_next(is_boundary)),
-            "early_in_sentence": word_number <= _EARLY_WORD_COUNT,
-            "late_in_sentence": word_number > _EARLY_WORD_COUNT,
-            "first_sentence": ~is_later_sentence,
-            "later_sentence": is_later_sentence,
-            "after_number": get_previous(is_number),
-            "after_name": get_previous(is_name),
-            "after_function_word": get_previous(is_function_word),
-            "after_punctuation": get_previous(is_punctuation),
-            "after_surprise": get_previous(surprisal > _SURPRISING_NATS),
-            "negated": _count_since(is_negation, starts_sentence) > 0,
-            "with_passage": has_passage,
-            "without_passage": ~has_passage,
+            "not predictable": surprisal >= _PREDICTABLE_NATS,
+            "where the model is uncertain": entropy > _UNCERTAIN_NATS,
+            "starting a word": is_word_start,
+            "continuing a word": is_continuation,
+            "ending a word": is_word_end,
+            "starting a sentence": is_word & (word_number == 1),
+            "ending a sentence": is_word & (is_last | get_next(is_boundary)),
+            "early in a sentence": word_number <= _EARLY_WORD_COUNT,
+            "past a sentence's first words": word_number > _EARLY_WORD_COUNT,
+            "in the first sentence": ~is_later_sentence,
+            "after the first sentence": is_later_sentence,
+            "after a number": get_previous(is_number),
+            "after a name": get_previous(is_name),
+            "after a function word": get_previous(is_function_word),
+            "after punctuation": get_previous(is_punctuation),
+            "after a surprising token": get_previous(surprisal > _SURPRISING_NATS),
+            "in a negated sentence": _count_since(is_negation, starts_sentence) > 0,
+            "in an answer with a passage": has_passage,
+            "in an answer without a passage": ~has_passage,
         }
     )
 

@@ -19,7 +19,12 @@ from torch import Tensor
 from halluscope.errors import InputError
 from halluscope.model import Feature, Signal
 from halluscope.model.hooks import HOOK_NAMES, Hook
-from halluscope.sae.hook_names import parse_hook_name
+from halluscope.sae.construction import parse_hook_name
+from halluscope.sae.validation import require_choice
+
+type HiddenStates = Float[Tensor, "token width"]  # the model's activations at a dictionary's site
+type Codes = Float[Tensor, "token latent"]
+type NamedHook = tuple[str, Hook]
 
 # An SAE that normalizes its input stores the scale in `encode` and consumes it in the next `decode`.
 _SAE_LOCK = threading.RLock()
@@ -113,11 +118,8 @@ class Dictionary:
         """The columns of `encode` that hold these latent indices."""
         indices = self.latent_indices
         if len(missing := np.setdiff1d(latents, indices)):
-            reason = (
-                f"it has {self.size} latents"
-                if self.retained_latents is None
-                else "a saved detector retains only the latents that it scores or lists"
-            )
+            pruned_reason = "a saved detector retains only the latents that it scores or lists"
+            reason = f"it has {self.size} latents" if self.retained_latents is None else pruned_reason
             raise InputError(f"There is no latent {missing[0]} in {self.name}: {reason}.")
         return indices.searchsorted(latents).tolist()
 
@@ -143,9 +145,7 @@ class Dictionary:
             codes = self.sae.encode(inputs)
         return codes.masked_fill(self.get_outlier_mask(inputs)[..., None], 0).to(activations.device)
 
-    def encode_columns(
-        self, activations: Float[Tensor, "token width"], columns: Int[Tensor, " column"]
-    ) -> Float[Tensor, "token column"]:
+    def encode_columns(self, activations: HiddenStates, columns: Int[Tensor, " latent"]) -> Codes:
         """`encode(activations)[:, columns]`. JumpReLU latents are independent, so no others are computed."""
         sae = self.sae
         # Gathering most of the encoder costs more than it saves.
@@ -156,9 +156,7 @@ class Dictionary:
         is_zero = (codes <= sae.threshold[columns].clamp(min=0)) | self.get_outlier_mask(inputs)[:, None]
         return codes.masked_fill(is_zero, 0).to(activations.device)
 
-    def reconstruct(
-        self, activations: Float[Tensor, "token width"]
-    ) -> tuple[Float[Tensor, "token latent"], Float[Tensor, "token d_in"]]:
+    def reconstruct(self, activations: HiddenStates) -> tuple[Codes, Float[Tensor, "token d_in"]]:
         """`encode` as a sparse COO tensor, and its reconstruction of `preprocess(activations)`."""
         sae, inputs = self.sae, self.preprocess(activations)
         with _SAE_LOCK:
@@ -169,29 +167,20 @@ class Dictionary:
             preactivations = torch.addmm(sae.b_enc, sae.process_sae_in(inputs), sae.W_enc)
             indices = (preactivations > sae.threshold.clamp(min=0)).nonzero().T
             indices = indices[:, ~self.get_outlier_mask(inputs)[indices[0]]]
-            codes = torch.sparse_coo_tensor(
-                indices,
-                preactivations[*indices],
-                preactivations.shape,
-                check_invariants=True,
-                is_coalesced=True,
-            )
+            values, shape = preactivations[*indices], preactivations.shape
+            codes = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=True)
             return codes, sae.decode(codes)
 
-    def compute_deviation(self, activations: Float[Tensor, "token width"]) -> Float[Tensor, "token width"]:
+    def compute_deviation(self, activations: HiddenStates) -> HiddenStates:
         """The latents' output plus the reconstruction error: all but the decoder bias. Zero for sinks."""
         inputs = self.preprocess(activations)
         with _SAE_LOCK:
             bias = self.sae.decode(torch.zeros_like(self.sae.encode(inputs)))
-        deviation = torch.zeros_like(activations)
-        deviation[:, self.input_slice] = (inputs - bias).masked_fill(
-            self.get_outlier_mask(inputs)[:, None], 0
-        )
+        deviation, is_sink = torch.zeros_like(activations), self.get_outlier_mask(inputs)
+        deviation[:, self.input_slice] = (inputs - bias).masked_fill(is_sink[:, None], 0)
         return deviation
 
-    def compute_contributions(
-        self, activations: Float[Tensor, "token width"], gradients: Float[Tensor, "token width"]
-    ) -> Float[Tensor, "token latent"]:
+    def compute_contributions(self, activations: HiddenStates, gradients: HiddenStates) -> Codes:
         """Each latent's activation × (its decoder direction · gradient), in the model's own scale."""
         with _SAE_LOCK, torch.enable_grad():
             codes = self.encode(activations.to(self.sae.W_dec.device)).detach().requires_grad_()
@@ -199,9 +188,7 @@ class Dictionary:
             (code_gradients,) = torch.autograd.grad(self.sae.decode(codes), codes, output_gradients)
         return codes.detach() * code_gradients
 
-    def build_scaling_hook(
-        self, latents: Sequence[int], factor: float, offset: float = 0.0
-    ) -> tuple[str, Hook]:
+    def build_scaling_hook(self, latents: Sequence[int], factor: float, offset: float = 0.0) -> NamedHook:
         """A hook that sets `latents` to factor × activation + offset, and keeps the reconstruction error."""
         columns = self.find_columns(latents)
 
@@ -248,6 +235,7 @@ def resolve_latents(dictionaries: Sequence[Dictionary], latents: Any) -> dict[Di
         latents = [row for _, row in latents.iterrows()]
     elif not np.iterable(latents) or isinstance(latents, str) or _parse_latent(latents):
         latents = [latents]
+    by_name = {dictionary.name: dictionary for dictionary in dictionaries}
     grouped: dict[Dictionary, list[int]] = {}
     for entry in latents:
         if not (parsed := _parse_latent(entry)):
@@ -255,20 +243,15 @@ def resolve_latents(dictionaries: Sequence[Dictionary], latents: Any) -> dict[Di
                 f"A latent must be an integer, a (dictionary, integer) pair or a ranking row, got {entry!r}."
             )
         name, index = parsed
-        dictionary = find_dictionary(dictionaries, name)
+        if name is None and len(by_name) > 1:
+            raise InputError(f"There are several dictionaries. Specify one of: {', '.join(by_name)}.")
+        name = dictionaries[0].name if name is None else name
+        require_choice("dictionary", name, by_name)
+        dictionary = by_name[name]
         dictionary.find_columns([index])
         if index not in grouped.setdefault(dictionary, []):
             grouped[dictionary].append(index)
     return grouped
-
-
-def find_dictionary(dictionaries: Sequence[Dictionary], name: str | None) -> Dictionary:
-    by_name = {dictionary.name: dictionary for dictionary in dictionaries}
-    if name is None and len(by_name) > 1:
-        raise InputError(f"There are several dictionaries. Specify one of: {', '.join(by_name)}.")
-    if name is not None and name not in by_name:
-        raise InputError(f"dictionary must be one of {', '.join(by_name)}, got {name!r}.")
-    return dictionaries[0] if name is None else by_name[name]
 
 
 def _parse_latent(entry: Any) -> tuple[str | None, int] | None:

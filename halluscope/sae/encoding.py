@@ -10,13 +10,12 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from scipy import sparse
-from torch import Tensor
 
 from halluscope.data import Examples
 from halluscope.errors import ModelMismatchError
 from halluscope.model import Features, HookedModel, plan_batches
 from halluscope.progress import track_progress
-from halluscope.sae.dictionary import Dictionary, compute_max_norm
+from halluscope.sae.dictionary import Codes, Dictionary, HiddenStates, compute_max_norm
 from halluscope.sae.loading import compute_value_bias, load_dictionaries
 
 MIN_EXPLAINED_VARIANCE = 0.3
@@ -41,6 +40,9 @@ class Activations:
     token_ids: Int[np.ndarray, " token"]
     lengths: Int[np.ndarray, " example"]
     latents: pd.DataFrame
+
+    def get_answer_values(self, example_index: int, column: int) -> Float[np.ndarray, " token"]:
+        return self.tokens[np.flatnonzero(self.example_indices == example_index)][:, [column]].toarray()[:, 0]
 
     @cached_property
     def example_indices(self) -> Int[np.ndarray, " token"]:
@@ -69,36 +71,23 @@ class EncodedExamples:
     health: pd.DataFrame
 
 
-def encode_examples(
-    model: HookedModel, dictionaries: list[Dictionary], examples: Examples, features: Features
-) -> EncodedExamples:
-    return EncodedExamples(model, dictionaries, examples, features, *encode_features(dictionaries, features))
-
-
-def encode_features(
-    dictionaries: Sequence[Dictionary], features: Features
-) -> tuple[Activations, pd.DataFrame]:
+def encode_features(dictionaries: list[Dictionary], features: Features) -> tuple[Activations, pd.DataFrame]:
     """The activations, and one row for each dictionary with its L0, explained variance and dead fraction."""
     blocks, health = zip(*(_encode_tokens(dictionary, features) for dictionary in dictionaries), strict=True)
-    activations = Activations(
-        tokens=blocks[0] if len(blocks) == 1 else sparse.hstack(blocks, format="csr"),
-        token_ids=np.concatenate([text.ids[text.answer_start :] for text in features.tokens]),
-        lengths=features.lengths,
-        latents=build_latent_table(dictionaries),
-    )
+    tokens = blocks[0] if len(blocks) == 1 else sparse.hstack(blocks, format="csr")
+    token_ids = np.concatenate([text.ids[text.answer_start :] for text in features.tokens])
+    activations = Activations(tokens, token_ids, features.lengths, build_latent_table(dictionaries))
     return activations, pd.DataFrame(health)
 
 
 def build_latent_table(dictionaries: Sequence[Dictionary]) -> pd.DataFrame:
     """The `dictionary` name and the `Dictionary.labels` row of each column of the concatenated encodings."""
-    table = pd.concat(
-        {dictionary.name: dictionary.labels for dictionary in dictionaries}, names=["dictionary"]
-    )
-    return table.reset_index("dictionary").reset_index(drop=True)
+    tables = {dictionary.name: dictionary.labels for dictionary in dictionaries}
+    return pd.concat(tables, names=["dictionary"]).reset_index("dictionary").reset_index(drop=True)
 
 
 def compute_latent_contributions(
-    dictionary: Dictionary, activations: Float[Tensor, "token width"], gradients: Float[Tensor, "token width"]
+    dictionary: Dictionary, activations: HiddenStates, gradients: HiddenStates
 ) -> sparse.csr_array:
     """`Dictionary.compute_contributions` as a sparse token × latent matrix, with bounded memory."""
     chunk_size = get_chunk_size(dictionary)
@@ -126,12 +115,10 @@ def fit_max_norm(dictionary: Dictionary, features: Features) -> Dictionary:
 
 def fit_preprocessing(dictionary: Dictionary, model: HookedModel, features: Features) -> Dictionary:
     """Fit what the metadata omits: `max_norm`, and the weight processing that reconstructs best."""
-    if dictionary.sae.cfg.metadata.max_norm is not None:
-        return replace(dictionary, max_norm=dictionary.sae.cfg.metadata.max_norm)
-    if (
-        dictionary.sae.cfg.metadata.model_from_pretrained_kwargs is None
-        and dictionary.retained_latents is None
-    ):
+    metadata = dictionary.sae.cfg.metadata
+    if metadata.max_norm is not None:
+        return replace(dictionary, max_norm=metadata.max_norm)
+    if metadata.model_from_pretrained_kwargs is None and dictionary.retained_latents is None:
         kind, layer = dictionary.site
         if kind == "z":
             offset = compute_value_bias(model, layer, True) if dictionary.input_offset is None else None
@@ -139,10 +126,8 @@ def fit_preprocessing(dictionary: Dictionary, model: HookedModel, features: Feat
         else:
             alternative = replace(dictionary, centered=not dictionary.centered)
         sample = _sample_examples(features)
-        baseline, candidate = (
-            _compute_explained_variance(fit_max_norm(option, sample), sample)
-            for option in (dictionary, alternative)
-        )
+        baseline = _compute_explained_variance(fit_max_norm(dictionary, sample), sample)
+        candidate = _compute_explained_variance(fit_max_norm(alternative, sample), sample)
         if candidate > baseline + _MIN_PREPROCESSING_GAIN:
             dictionary = alternative
     return fit_max_norm(dictionary, features)
@@ -180,7 +165,7 @@ def _compute_explained_variance(dictionary: Dictionary, features: Features) -> f
     return _encode_tokens(dictionary, features)[1]["explained_variance"]
 
 
-def _iterate_chunks(dictionary: Dictionary, features: Features) -> Iterator[Float[Tensor, "token width"]]:
+def _iterate_chunks(dictionary: Dictionary, features: Features) -> Iterator[HiddenStates]:
     """The activations at the dictionary's site, in chunks whose dense encodings have a bounded size."""
     for block in features.split_batches(_BLOCK_TOKENS):
         yield from block[dictionary.feature][:, 0].split(get_chunk_size(dictionary))
@@ -225,7 +210,7 @@ def _encode_tokens(dictionary: Dictionary, features: Features) -> tuple[sparse.c
     }
 
 
-def _convert_to_scipy(coo_tensor: Float[Tensor, "token latent"]) -> sparse.csr_array:
+def _convert_to_scipy(coo_tensor: Codes) -> sparse.csr_array:
     coordinates = tuple(coo_tensor.indices().int().cpu())
     return sparse.csr_array((coo_tensor.values().cpu(), coordinates), coo_tensor.shape)
 

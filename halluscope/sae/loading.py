@@ -1,4 +1,4 @@
-"""Loads dictionaries from releases, directories and objects, and checks them against a model."""
+"""Finds and loads dictionaries from releases, directories and objects, and checks them against a model."""
 
 import re
 from collections.abc import Callable
@@ -13,17 +13,21 @@ from safetensors import SafetensorError
 from torch import Tensor
 lazy from sae_lens import SAE, TrainingSAE
 lazy from sae_lens.loading import pretrained_sae_loaders as loaders
+lazy from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
 from halluscope.errors import CheckpointError, HalluscopeError, InputError, ModelMismatchError
 from halluscope.model import HookedModel
+from halluscope.pretrained import find_pretrained_directory
 from halluscope.progress import show_activity
-from halluscope.sae.construction import build_sae, finalize_sae, split_metadata
+from halluscope.sae import construction
 from halluscope.sae.dictionary import Dictionary
-from halluscope.sae.hook_names import is_module_output, parse_hook_name
-from halluscope.sae.releases import GENERAL_RELEASE, find_general_dictionary, validate_release
 lazy from halluscope.sae.pruning import register_pruned_architecture
 
 _SPARSIFY_WEIGHTS = "sae.safetensors"
+GENERAL_RELEASE = "general"
+_UNSUPPORTED_KINDS = ("transcoder", "crosscoder", "temporal")
+# The parts of a model's name that distinguish fine-tunes, revisions and mirrors of one base model.
+_VARIANT_PATTERN = re.compile(r"^meta-|(-(it|instruct|chat|thinking|pt|base|small|hf|v\d+\.\d+|\d{4}))+$")
 
 
 def load_dictionaries(spec: Any, model: HookedModel) -> list[Dictionary]:
@@ -62,8 +66,8 @@ def load_sae(source: Any) -> Any:
         weights = {name: weight.clone() for name, weight in source.state_dict().items()}
         if isinstance(source, TrainingSAE):
             source.process_state_dict_for_saving_inference(weights)
-            return build_sae(source.cfg.get_inference_sae_cfg_dict(), weights)
-        return build_sae(source.cfg.to_dict(), weights)
+            return construction.build_sae(source.cfg.get_inference_sae_cfg_dict(), weights)
+        return construction.build_sae(source.cfg.to_dict(), weights)
     try:
         if isinstance(source, str | Path) and Path(source).expanduser().is_dir():
             return _load_directory(Path(source).expanduser())
@@ -111,14 +115,19 @@ def _load_directory(directory: Path) -> Any:
     if is_sparsify:
         # sparsify reads a module's output. SAE-Lens renames it to a hook that follows any post-sublayer norm.
         metadata["hook_name"] = re.sub(r"hook_(mlp|attn)_out$", r"\1.hook_out", metadata["hook_name"])
-    return finalize_sae(sae, metadata)
+    return construction.finalize_sae(sae, metadata)
 
 
 def _load_release(release: str, sae_id: str) -> Any:
-    validate_release(release)
+    entry = get_pretrained_saes_directory().get(release)
+    if entry and (kind := _find_unsupported_kind(entry)):  # checked before the download
+        raise InputError(
+            f"The release {release!r} holds {kind} dictionaries, which are not supported. "
+            f"Supported releases for its model: {', '.join(pretrained_releases(entry.model)) or 'none'}."
+        )
     loader = loaders.NAMED_PRETRAINED_SAE_LOADERS[loaders.get_conversion_loader_name(release)]
     converter, metadata = _wrap_loader(loader)
-    return finalize_sae(SAE.from_pretrained(release, sae_id, converter=converter), metadata)
+    return construction.finalize_sae(SAE.from_pretrained(release, sae_id, converter=converter), metadata)
 
 
 def _wrap_loader(loader: Callable[..., tuple]) -> tuple[Callable[..., tuple], dict[str, Any]]:
@@ -127,7 +136,7 @@ def _wrap_loader(loader: Callable[..., tuple]) -> tuple[Callable[..., tuple], di
 
     def convert(*args: Any, **kwargs: Any) -> tuple:
         raw_config, *outputs = loader(*args, **kwargs)
-        config, loaded_metadata = split_metadata(loaders.handle_config_defaulting(raw_config))
+        config, loaded_metadata = construction.split_metadata(loaders.handle_config_defaulting(raw_config))
         metadata.update(loaded_metadata)
         # Without a current version, SAE-Lens would convert the config a second time and drop its metadata.
         return config | {"sae_lens_version": "6.0.0"}, *outputs
@@ -149,7 +158,7 @@ def _create_dictionary(sae: Any, model: HookedModel) -> Dictionary:
 def _validate_site(sae: Any, model: HookedModel) -> tuple[str, int]:
     """Return the signal kind and the layer index, if the model has that activation at the SAE's width."""
     metadata = sae.cfg.metadata
-    kind, layer = parse_hook_name(metadata.hook_name)
+    kind, layer = construction.parse_hook_name(metadata.hook_name)
     head = metadata.hook_head_index
     if head is not None and not (kind == "z" and 0 <= head < model.n_heads):
         raise InputError(
@@ -164,9 +173,38 @@ def _validate_site(sae: Any, model: HookedModel) -> tuple[str, int]:
             f"{model.n_layers} layers and width {width} there. It was trained on {metadata.model_name}."
         )
     post_norm = "ln2_post" if kind == "mlp_out" else "ln1_post"
-    if is_module_output(metadata.hook_name) and hasattr(model.lens.blocks[layer], post_norm):
+    if construction.is_module_output(metadata.hook_name) and hasattr(model.lens.blocks[layer], post_norm):
         raise InputError(
             f"The dictionary reads {metadata.hook_name}, which precedes {post_norm} in {model.name}. Only "
             f"the normalized output, blocks.{layer}.hook_{kind}, is supported."
         )
     return kind, layer
+
+
+@show_activity("Loading SAE-Lens")
+def pretrained_releases(model: HookedModel | str) -> list[str]:
+    """The shipped "general" dictionary of a model, then SAE-Lens's releases for it or its base model.
+
+    Args:
+        model: A model, or its name.
+    """
+    name = model if isinstance(model, str) else model.name
+    base_name, directory = _get_base_model_name(name), get_pretrained_saes_directory()
+    releases = [key for key, entry in directory.items() if _get_base_model_name(entry.model) == base_name]
+    releases = [key for key in releases if not _find_unsupported_kind(directory[key])]
+    return [GENERAL_RELEASE, *releases] if find_general_dictionary(name) else releases
+
+
+def find_general_dictionary(model_name: str) -> Path | None:
+    """The SAE-Lens directory of the shipped dictionary, which is stored once, inside the shipped detector."""
+    directory = find_pretrained_directory(model_name)
+    return directory and next(directory.glob("state-*/dictionary-0"), None)
+
+
+def _find_unsupported_kind(entry: Any) -> str | None:
+    description = f"{entry.release} {entry.conversion_func}"
+    return next((kind for kind in _UNSUPPORTED_KINDS if kind in description), None)
+
+
+def _get_base_model_name(name: str) -> str:
+    return _VARIANT_PATTERN.sub("", name.rstrip("/").split("/")[-1].lower())

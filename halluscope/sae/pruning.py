@@ -71,12 +71,8 @@ def prune_dictionary(dictionary: Dictionary, latents: Int[np.ndarray, " latent"]
         register_pruned_architecture()
         scale = sae.W_dec.norm(dim=-1) if sae.cfg.rescale_acts_by_decoder_norm else torch.ones_like(sae.b_enc)
         weights |= {"W_dec": sae.W_dec[indices], "preactivation_scale": scale}
-        config |= {
-            "architecture": PRUNED_TOPK,
-            "encoder_size": dictionary.size,
-            "retained_latents": latents.tolist(),
-            "signed": architecture == "abstopk",
-        }
+        config |= {"architecture": PRUNED_TOPK, "encoder_size": dictionary.size}
+        config |= {"retained_latents": latents.tolist(), "signed": architecture == "abstopk"}
     else:
         return dictionary
     return replace(dictionary, sae=build_sae(config, weights), retained_latents=latents)

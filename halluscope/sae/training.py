@@ -21,8 +21,7 @@ from halluscope.model.loading import get_default_dtype
 from halluscope.progress import clear_progress, track_progress
 from halluscope.sae.construction import finalize_sae
 from halluscope.sae.dictionary import Dictionary, compute_max_norm
-from halluscope.sae.loading import load_sae
-from halluscope.sae.releases import GENERAL_RELEASE, pretrained_releases
+from halluscope.sae.loading import GENERAL_RELEASE, load_sae, pretrained_releases
 
 type Batch = Float[Tensor, "token d_in"]
 
@@ -157,9 +156,8 @@ def _iterate_batches(
         for rows in order.tensor_split(max(1, round(len(inputs) / _BATCH_SIZE))):
             batch = inputs[rows]
             if use_mixup:  # A random multiple of a second token prevents memorization of a small data set.
-                batch += (
-                    _MIXUP_STD * torch.randn(len(rows), 1, generator=generator) * (batch.roll(1, 0) - mean)
-                )
+                mixup_weights = _MIXUP_STD * torch.randn(len(rows), 1, generator=generator)
+                batch += mixup_weights * (batch.roll(1, 0) - mean)
             yield batch
 
 
@@ -178,8 +176,7 @@ def _create_training_sae(width: int, latent_count: int, k: int, steps: int, seed
     decoder = torch.empty(latent_count, width).uniform_(-1, 1, generator=torch.Generator().manual_seed(seed))
     decoder /= decoder.norm(dim=-1, keepdim=True)
     weights = {"W_dec": decoder, "W_enc": 0.5 * decoder.T.contiguous(), "topk_threshold": torch.tensor(0.0)}
+    weights |= {"b_enc": torch.zeros(latent_count), "b_dec": torch.zeros(width)}
     sae = BatchTopKTrainingSAE(config)
-    sae.load_state_dict(
-        weights | {"b_enc": torch.zeros(latent_count), "b_dec": torch.zeros(width)}, assign=True
-    )
+    sae.load_state_dict(weights, assign=True)
     return sae

@@ -14,7 +14,7 @@ from halluscope.model.gradients import build_gradient_batches, freeze_parameters
 from halluscope.probes import TrainingSet
 from halluscope.probes.steering import vmf
 from halluscope.probes.steering.probe import UNSTEERED
-from halluscope.probes.steering.trainer import SteeringTrainer, TrainerConfig
+from halluscope.probes.steering.trainer import SteeringTrainer
 
 TRAIN, TEST = synthetic.examples(40, noise=0), synthetic.examples(30, seed=1, noise=0)
 GENERATOR = torch.Generator().manual_seed(0)
@@ -89,8 +89,8 @@ def test_the_replayed_gradient_matches_finite_differences_of_the_whole_model(sav
             states = model.extract(examples, [UNSTEERED])[UNSTEERED][:, 0]
         return float(vmf.compute_cross_entropy(vmf.compute_log_posterior(states, centroids, 10), q).mean())
 
-    config = TrainerConfig(kappa=10, decay=1, learning_rate=0, batch_size=8, seed=0)
-    trainer = SteeringTrainer(1, 2.0, 0.5, centroids, [], config)
+    config = {"kappa": 10, "decay": 1, "learning_rate": 0, "batch_size": 8, "seed": 0}
+    trainer = SteeringTrainer(1, 2.0, 0.5, centroids, [], **config)
     trainer.vector.data = start.clone()
     with freeze_parameters(model):
         actual = trainer.train_step(

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import halluscope as hs
 from halluscope.red_flags import describe_latents
-from halluscope.red_flags.descriptions import NO_DESCRIPTION, describe_activations, score_expression
+from halluscope.red_flags.descriptions import NO_DESCRIPTION, describe_activations
 from halluscope.red_flags.token_properties import compute_token_properties
 
 WORDS = [
@@ -41,8 +41,8 @@ def planted():
     features = WordFeatures(examples, 8 * rng.random(200 * 16))
     table = compute_token_properties(examples, features)
     columns = [
-        table.name,
-        table.content_word & table.absent_from_passage & table.surprising,
+        table["a name"],
+        table["a content word"] & table["absent from the passage"] & table["surprising"],
         table.token.isin(["lamp"]),
         table.previous_token == "born",
         rng.random(len(table)) < 0.05,
@@ -58,17 +58,17 @@ def test_token_properties_follow_words_and_sentences():
     )
     table = compute_token_properties(examples, WordFeatures(examples))
     expected = {
-        "name": " Ouagadou|gou",
-        "number": " 3|5",
-        "negation": " not|No",
-        "word_continuation": "gou",
-        "sentence_start": "Ada| It|No",
-        "sentence_end": "gou|5|No",
-        "later_sentence": " It| costs| 3|.|5",
-        "negated": " not| in| Ouagadou|gou|.|No",
-        "after_number": ".",
-        "in_prompt": " was| in",
-        "without_passage": "No",
+        "a name": " Ouagadou|gou",
+        "a number": " 3|5",
+        "a negation": " not|No",
+        "continuing a word": "gou",
+        "starting a sentence": "Ada| It|No",
+        "ending a sentence": "gou|5|No",
+        "after the first sentence": " It| costs| 3|.|5",
+        "in a negated sentence": " not| in| Ouagadou|gou|.|No",
+        "after a number": ".",
+        "found in the prompt": " was| in",
+        "in an answer without a passage": "No",
     }
     assert {name: "|".join(table.text[table[name]]) for name in expected} == expected
 
@@ -91,20 +91,14 @@ def test_planted_latents_get_their_descriptions_and_noise_gets_none(planted):
 def test_a_label_is_scored_only_on_the_questions_that_did_not_choose_it(planted):
     properties, features = planted.properties, WordFeatures(planted.examples)
     is_held_out = np.repeat(np.random.default_rng(0).permutation(200) % 2 == 1, 16)
-    noisy_name = properties.name ^ (np.random.default_rng(1).random(len(properties)) < 0.03)
-    values = np.column_stack([np.where(is_held_out, properties.number, properties.name), noisy_name])
+    noisy_name = properties["a name"] ^ (np.random.default_rng(1).random(len(properties)) < 0.03)
+    values = np.column_stack(
+        [np.where(is_held_out, properties["a number"], properties["a name"]), noisy_name]
+    )
     table = describe_activations(features.create_activations(values), properties, planted.examples)
     assert table.label.tolist() == [NO_DESCRIPTION, "a name"]
-    expected = [roc_auc_score(column[is_held_out], properties.name[is_held_out]) for column in values.T]
+    expected = [roc_auc_score(column[is_held_out], properties["a name"][is_held_out]) for column in values.T]
     np.testing.assert_allclose(table.label_score, expected)
-
-
-def test_a_written_label_is_scored_by_its_expression(planted):
-    scores = [
-        score_expression(planted.activations, planted.properties, 2, text)
-        for text in ("token in ['lamp']", "surprising")
-    ]
-    assert scores == pytest.approx([1, 0.5], abs=0.08)
 
 
 def explain_by_first_token(prompt):

@@ -6,8 +6,7 @@ import pytest
 from scipy import sparse, stats
 from sklearn.metrics import roc_auc_score
 
-from halluscope.red_flags.statistics import Design, compute_latent_effects
-from halluscope.red_flags.univariate_statistics import compute_class_statistics
+from halluscope.red_flags.statistics import Design, compute_class_statistics, compute_latent_effects
 from halluscope.sae.encoding import Activations
 
 ANSWER_LENGTH, NEGATION_ID = 4, 999

@@ -39,7 +39,7 @@ def shipped_directory(planted_model, dictionary, tmp_path, monkeypatch):
     detector_directory = tmp_path / Path(planted_model.name).name
     dictionary.save(detector_directory / "state-0" / "dictionary-0")
     monkeypatch.setattr(
-        "halluscope.sae.releases.find_pretrained_directory",
+        "halluscope.sae.loading.find_pretrained_directory",
         lambda name: detector_directory if name == planted_model.name else None,
     )
     return detector_directory / "state-0" / "dictionary-0"

@@ -15,8 +15,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import halluscope as hs
 from halluscope.sae import load_dictionaries
-from halluscope.sae.construction import SUPPORTED_ARCHITECTURES
-from halluscope.sae.hook_names import parse_hook_name
+from halluscope.sae.construction import SUPPORTED_ARCHITECTURES, parse_hook_name
 
 
 @pytest.mark.parametrize(

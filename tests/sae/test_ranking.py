@@ -32,7 +32,7 @@ def test_every_ranking_and_direction_is_sorted(ranking):
 def test_mutual_information_matches_scikit_learn(ranking):
     top = ranking.top(1, by="mutual_information").iloc[0]
     feature = hs.Feature(ranking.dictionaries[0].signal, hs.Max(), lambda x: torch.cat([x, -x], dim=-1)[:, 0])
-    peaks = ranking.encoded.features[feature][:, top.latent].numpy()
+    peaks = ranking.features[feature][:, top.latent].numpy()
     bins = np.quantile(peaks, np.arange(1, 20) / 20).searchsorted(peaks)
     assert top.mutual_information == pytest.approx(mutual_info_score(TRAIN.labels, bins) / np.log(2))
 

@@ -51,7 +51,7 @@ def test_a_ranking_on_other_examples_is_rejected_if_they_are_not_reconstructed(m
 def test_ablation_accepts_any_mix_of_indices_pairs_and_rows(detector):
     probe, flags = detector.probes["sae"], detector.red_flags(2)
     name, (first, second) = flags.dictionary[0], flags.latent
-    inputs = detector.ranking().encoded.features[probe.dictionaries[0].feature]
+    inputs = detector.ranking().features[probe.dictionaries[0].feature]
 
     def ablate(latents):
         ((_, hook),) = probe.build_ablation_hooks(latents)

@@ -1,6 +1,6 @@
 """The Truthfulness Separator Vector as a steering vector (Park et al. 2025)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, Self
 
@@ -19,14 +19,12 @@ from halluscope.model.gradients import build_gradient_batches, freeze_parameters
 from halluscope.probes.base import OutOfFoldResult, Probe, Scores, TrainingSet, Values
 from halluscope.probes.centroid import compute_cosine_difference
 from halluscope.probes.steering import vmf
-from halluscope.probes.steering.trainer import MicroBatches, SteeringTrainer, TrainerConfig
-from halluscope.sae.validation import require_finite, require_integer
+from halluscope.probes.steering.trainer import MicroBatches, SteeringTrainer
+from halluscope.sae.validation import require_finite, require_finite_list, require_integer
 
 UNSTEERED = Feature(Signal("final"), Last())
 _VALIDATION_ANSWERS = 400
 _MAX_UNLABELED = 1000
-_VALIDATIONS_PER_STAGE = 10
-_MAX_STALE_VALIDATIONS = 4
 _SINKHORN_EPSILON = 0.05
 
 
@@ -76,10 +74,7 @@ class SteeringProbe(Probe):
         max_steps: int | None = 400,
         selected: int = 128,
     ) -> None:
-        if np.ndim(strengths) != 1 or not len(strengths):
-            raise InputError(f"strengths must be a non-empty list of numbers, got {strengths!r}.")
-        for strength in strengths:
-            require_finite("Each of strengths", strength)
+        require_finite_list("strengths", strengths)
         require_finite("decay", decay)
         if not 0 <= decay <= 1:
             raise InputError(f"decay must be in [0, 1], got {decay!r}.")
@@ -116,9 +111,7 @@ class SteeringProbe(Probe):
     def cross_fit(self, data: TrainingSet) -> OutOfFoldResult:
         """Train only once, which is expensive. One fold is held out to fit the probe's ensemble weight."""
         labels = data.examples.labels
-        fold = next(
-            fold for fold in np.unique(data.folds).tolist() if len(set(labels[data.folds == fold])) == 2
-        )
+        fold = next(i for i in np.unique(data.folds).tolist() if len(set(labels[data.folds == i])) == 2)
         is_held_out = data.folds == fold
         self.fit(data.take(np.flatnonzero(~is_held_out)))
         feature = self.features(data.model)["final"]
@@ -137,26 +130,25 @@ class SteeringProbe(Probe):
             for mask in (~is_validation, is_validation)
         )
         centroids = vmf.compute_centroids(data[UNSTEERED][~is_validation, 0], targets[~is_validation])
-        config = TrainerConfig(self.kappa, self.decay, self.learning_rate, self.batch, data.seed)
+        settings = self.kappa, self.decay, self.learning_rate, self.batch or 1, data.seed
         with freeze_parameters(model):
+            scales = {layer: self._compute_scale(training, layer) for layer in layers}
             trainers = [
-                SteeringTrainer(
-                    layer, strength, self._compute_scale(training, layer), centroids, validation, config
-                )
+                SteeringTrainer(layer, strength, scales[layer], centroids, validation, *settings)
                 for layer, strength in product(layers, self.strengths)
             ]
             trial_steps = 0
             if len(trainers) > 1:
                 trial_steps = max(1, self._count_steps(trainers[0], training) // 20)
                 for trainer in trainers:
-                    trainer.train(training, trial_steps, trial_steps, "trial", 1)
+                    trainer.train(training, trial_steps, trial_steps, "trial")
             selected = max(trainers, key=lambda trainer: trainer.best.score)
             for micro_batch, _ in [*training, *validation]:
                 micro_batch.select_layer(selected.layer)
-            self._train_stage(selected, training, "labelled", trial_steps)
+            selected.train_stage(training, self._count_steps(selected, training), "labelled", trial_steps)
             if self.selected and len(data.unlabelled):
-                pseudo_labeled = self._build_pseudo_labeled_batches(selected, data, targets.mean(0))
-                self._train_stage(selected, [*training, *pseudo_labeled], "pseudo-labelled")
+                training = [*training, *self._build_pseudo_labeled_batches(selected, data)]
+                selected.train_stage(training, self._count_steps(selected, training), "pseudo-labelled")
         self.layer, self.strength, self.scale = selected.layer, selected.strength, selected.scale
         self.vector, self.centroids = selected.best.vector, selected.best.centroids
         self.curve = pd.DataFrame(
@@ -165,9 +157,7 @@ class SteeringProbe(Probe):
             for index, row in enumerate(trainer.history)
         )
 
-    def create_figures(
-        self, examples: Examples | None, scores: pd.DataFrame | None
-    ) -> Iterable[plots.Figure]:
+    def create_figures(self, examples: Examples | None, scores: pd.DataFrame | None) -> list[plots.Figure]:
         return [plots.training(self.curve)]
 
     def sphere(self, model: HookedModel, examples: Any) -> pd.DataFrame:
@@ -211,19 +201,8 @@ class SteeringProbe(Probe):
         step_count = self.epochs * len(trainer.group_batches(training))
         return min(step_count, self.max_steps or step_count)
 
-    def _train_stage(
-        self, trainer: SteeringTrainer, training: MicroBatches, stage: str, completed_steps: int = 0
-    ) -> None:
-        step_count = self._count_steps(trainer, training)
-        validation_interval = max(1, step_count // _VALIDATIONS_PER_STAGE)
-        trainer.train(
-            training, step_count - completed_steps, validation_interval, stage, _MAX_STALE_VALIDATIONS
-        )
-        trainer.restore_best()
-
-    def _build_pseudo_labeled_batches(
-        self, trainer: SteeringTrainer, data: TrainingSet, class_priors: Float[Tensor, " 2"]
-    ) -> MicroBatches:
+    def _build_pseudo_labeled_batches(self, trainer: SteeringTrainer, data: TrainingSet) -> MicroBatches:
+        class_priors = one_hot(data.labels.long(), 2).float().mean(0)
         sample = np.random.default_rng(data.seed).permutation(len(data.unlabelled))[:_MAX_UNLABELED]
         texts = data.model.encode_many(data.unlabelled[sample])
         feature = _create_steered_feature(Steering(trainer.scaled_vector, trainer.layer))
@@ -241,9 +220,8 @@ def _create_steered_feature(intervention: Steering) -> Feature:
 def _build_micro_batches(
     data: TrainingSet, texts: Sequence[Tokens], targets: vmf.PerClass, layers: Sequence[int]
 ) -> MicroBatches:
-    return [
-        (batch, targets[batch.rows]) for batch in build_gradient_batches(data.model, texts, layers, data.seed)
-    ]
+    batches = build_gradient_batches(data.model, texts, layers, data.seed)
+    return [(batch, targets[batch.rows]) for batch in batches]
 
 
 def _get_validation_mask(examples: Examples, seed: int) -> Bool[np.ndarray, " example"]:

@@ -51,6 +51,5 @@ def select_confident(
     """The indices of the `count` examples with the lowest cross-entropy, stratified by `class_priors`."""
     order = compute_cross_entropy(log_probs, targets).argsort(stable=True)
     classes = targets[order].argmax(1)
-    return torch.cat(
-        [order[classes == label][: round(count * float(class_priors[label]))] for label in (0, 1)]
-    )
+    counts = [round(count * float(prior)) for prior in class_priors]
+    return torch.cat([order[classes == label][: counts[label]] for label in (0, 1)])
