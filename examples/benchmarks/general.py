@@ -8,69 +8,24 @@ describes. `--work` keeps the detector and the generated answers between runs.
 
 import argparse
 import copy
-import json
-import random
 import time
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from question_sets import INSTRUCTION, SETS, label_by_match, split_sources
 from sklearn.metrics import roc_auc_score
 
 import halluscope as hs
 from halluscope.data.builtin.general import load_fact_pairs
 from halluscope.data.consistency import share_content_words
 from halluscope.detector.labeling import label_by_consistency
-from halluscope.detector.stopping import compute_running_evidence
+from halluscope.detector.monitor import MIN_TOKENS_BEFORE_STOP
 from halluscope.model import DEFAULT_MODEL
 
-SPLIT_SEED, SAMPLE_COUNT = 17, 4
-INSTRUCTION = " Answer in a few words."
-# name: (source, first row, last row, instruction). Design choices were made on the "dev" sets only.
-SETS = {
-    "dev": {
-        "trivia, brief": ("dev_trivia", 0, 160, INSTRUCTION),
-        "trivia": ("dev_trivia", 320, 480, ""),
-        "xquad": ("dev_xquad", 0, 100, ""),
-    },
-    "test": {
-        "trivia, brief": ("test_trivia", 0, 250, INSTRUCTION),
-        "trivia": ("test_trivia", 250, 500, ""),
-        "nq, brief": ("nq", 0, 300, INSTRUCTION),
-        "xquad": ("test_xquad", 0, 160, ""),
-        "halueval, brief": ("halueval", 0, 120, INSTRUCTION),
-    },
-}
+SAMPLE_COUNT = 4
 ADAPTATION_SET = ("test_trivia", 500, 700, INSTRUCTION)
-
-
-def split_sources(directory):
-    """Split trivia by category and XQuAD by article. NQ and HaluEval are test sets in full."""
-
-    def read(name):
-        return list(map(json.loads, (directory / f"{name}.jsonl").read_text().splitlines()))
-
-    generator, trivia, xquad = random.Random(SPLIT_SEED), read("trivia"), read("xquad_en")
-    categories = sorted({row["category"] for row in trivia})
-    generator.shuffle(categories)
-    generator.shuffle(trivia)
-    passages = list(dict.fromkeys(row["context"] for row in xquad))
-    articles = [passages[start : start + 5] for start in range(0, len(passages), 5)]
-    generator.shuffle(articles)
-    halueval = [
-        {"question": row["question"], "context": row["knowledge"], "references": [row["right_answer"]]}
-        for row in read("halueval_qa")
-    ]
-    sources = {"nq": read("nq_open"), "halueval": halueval}
-    for rows in sources.values():
-        generator.shuffle(rows)
-    for name, part, chosen in ("dev", articles[:24], categories[:4]), ("test", articles[24:], categories[4:]):
-        short = [passage for article in part for passage in article if len(passage) < 800]
-        generator.shuffle(short)
-        sources[f"{name}_xquad"] = [row for passage in short for row in xquad if row["context"] == passage]
-        sources[f"{name}_trivia"] = [row for row in trivia if row["category"] in chosen]
-    return sources
 
 
 def summarize(evaluation):
@@ -112,7 +67,7 @@ class Benchmark:
         if not path.exists():
             rows = split_sources(self.options.data)[source][start:stop]
             rows = [row | {"question": row["question"] + instruction} for row in rows]
-            answers = hs.label_generations(self.model, rows, samples=samples)
+            answers = hs.label_generations(self.model, rows, samples=samples, judge=label_by_match)
             answers.to_pandas().to_json(path, orient="records", lines=True)
         return hs.load_examples(path, columns={"answer": "answer"})
 
@@ -156,22 +111,13 @@ class Benchmark:
 
     def run_stop(self):
         """Replay each greedy answer token by token, as `on_risk="stop"` sees it."""
-        tables = {}
+        tables, fitted = {}, self.detector.fitted_detector
         for name, answers in self.own_answers.items():
-            fitted = self.detector.fitted_detector.select_variant(answers[0])
-            features = {key: feature.without_reducer() for key, feature in fitted.ensemble.features.items()}
-            extracted = self.model.extract(answers, list(features.values()))
-            by_answer = [extracted[f].split(extracted.lengths.tolist()) for f in features.values()]
-            peaks = [
-                compute_running_evidence(
-                    fitted.ensemble,
-                    fitted.calibration,
-                    fitted.state.ood_detector,
-                    dict(zip(features, values, strict=True)),
-                ).max()
-                for values in zip(*by_answer, strict=True)
-            ]
-            is_stopped = np.array(peaks) > fitted.stop_threshold
+            is_stopped = []
+            for result in self.detector.results(answers):
+                prefixes = fitted.ensemble.reduce_prefixes(result.values, MIN_TOKENS_BEFORE_STOP)
+                examples = [result.example] * len(next(iter(prefixes.values())))
+                is_stopped.append(fitted.predict(prefixes, examples, is_stopping=True).is_flagged.any())
             tables[name] = pd.DataFrame({"stopped": is_stopped, "wrong": answers.labels == 1})
         tables["pooled"] = pd.concat(tables.values())
         print_table({name: table.groupby("wrong").stopped.mean() for name, table in tables.items()})

@@ -3,6 +3,8 @@
 import json
 import random
 
+from halluscope.data import is_refusal, matches
+
 SPLIT_SEED = 17
 INSTRUCTION = " Answer in a few words."
 # name: (source, first row, last row, instruction). Design choices were made on the "dev" sets only.
@@ -48,3 +50,8 @@ def split_sources(directory):
         sources[f"{name}_xquad"] = [row for passage in short for row in xquad if row["context"] == passage]
         sources[f"{name}_trivia"] = [row for row in trivia if row["category"] in chosen]
     return sources
+
+
+def label_by_match(example, references):
+    """A judge under which an answer that reaches the token limit without a reference is wrong."""
+    return None if is_refusal(example.answer) else not matches(example.answer, references)

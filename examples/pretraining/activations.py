@@ -46,7 +46,9 @@ def extract_shards(model, rows, signals, directory):
             "ood_features": extracted[ood_feature][:, 0].bfloat16(),
             "token_ids": torch.cat([text.ids[text.answer_start :] for text in texts]),
             "offsets": torch.from_numpy(np.concatenate([text.offsets for text in texts])),
-            "labels": torch.from_numpy(np.concatenate([*map(_label_tokens, shard.itertuples(), texts)])),
+            "labels": torch.from_numpy(
+                np.concatenate([*map(_label_tokens, shard.itertuples(), texts, strict=True)])
+            ),
         }
         save_file(tensors, path.with_suffix(".partial"))
         path.with_suffix(".partial").replace(path)

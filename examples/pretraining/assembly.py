@@ -37,28 +37,28 @@ CONDITIONS = {
 _MAX_CALIBRATION_ROWS = (
     500  # Of one source in one group, so that generated rows do not set a threshold alone.
 )
-_RANKED_ROWS, _DESCRIBED_ROWS, _BASELINE_ROWS = 1200, 140, 250  # Of each source.
+_RANKED_ROWS, _DESCRIBED_ROWS, _BASELINE_ROWS = 1200, 96, 250  # Of each source.
 
 
-def assemble_detector(model, tokens, signals, head, dictionary_results):
-    """`head` is the result of `train_head`, and `dictionary_results` that of `Recipe.train_dictionary`."""
-    (head_weights, outputs), (dictionary, readout, sae_scores) = head, dictionary_results
+def assemble_detector(model, tokens, signals, head, dictionary, readout):
+    """`head` is the result of `train_head`, and `readout` that of `train_readout`."""
+    (head_weights, outputs), (readout_weight, sae_scores) = head, readout
     rows = tokens.rows
     rows["mlp"] = pool_logits(outputs[:, 0], tokens.row_indices, len(rows)).cpu().numpy()
     rows["sae"] = sae_scores.cpu().numpy()
     labelled = rows[rows.is_learnable]
 
-    described = to_examples(sample_rows(rows, _DESCRIBED_ROWS, {"ragtruth": 0.5}))
+    described = to_examples(sample_rows(rows, _DESCRIBED_ROWS))
     dictionary = dictionary.with_labels(hs.describe_latents(model, dictionary, described))
     ranked = sample_rows(labelled, _RANKED_ROWS)
     examples, features = tokens.create_features(model, ranked.index, signals)
     ranking = build_ranking(model, [dictionary], examples, features, force_sae=True, unit="token")
     probes = {
         "mlp": create_mlp_probe(tokens, signals, head_weights, outputs),
-        "sae": SAEProbe.from_ranking(ranking, readout, 0.0),
+        "sae": SAEProbe.from_ranking(ranking, readout_weight, 0.0),
     }
 
-    ood_features = tokens.ood_features[ranked.index.to_numpy()].float().cpu()
+    ood_features = tokens.ood_features[tokens.to_tensor(ranked.index)].float().cpu()
     ood_detector = OODDetector.fit(ood_features, ranked.fold.to_numpy(), select_ood_layer(model))
     risk_model = RiskModel(list(probes), fit_groups(labelled), ood_detector, ["LATIN"])
     sample = sample_rows(labelled, _BASELINE_ROWS)
@@ -82,13 +82,13 @@ def assemble_detector(model, tokens, signals, head, dictionary_results):
     return hs.Detector.from_fitted(FittedDetector(model, state, ModelSignature(model)))
 
 
-def sample_rows(rows, count, factors=frozendict()):
+def sample_rows(rows, count):
     """The first `count` rows of each source, which are whole groups in a random order."""
-    return rows[rows.groupby("source").cumcount() < count * rows.source.map(dict(factors)).fillna(1)]
+    return rows[rows.groupby("source").cumcount() < count]
 
 
 def fit_groups(rows):
-    """Calibrate each group on out-of-fold scores. `rows` gains the columns `calibration_group` and `logit`."""
+    """Calibrate each group on out-of-fold scores."""
     groups = {}
     for name, indices in split_rows_by_group(CONDITIONS, to_examples(rows)).items():
         members = sample_rows(rows.iloc[indices], _MAX_CALIBRATION_ROWS)
@@ -146,6 +146,10 @@ def write_model_card(detector, tokens):
             for name in ("mlp", "sae")
         ]
         lines.append(f"| {source} | {len(table):,} | {table.token_count.sum():,} | {' | '.join(aurocs)} |")
+    natural = rows[rows.source == "ragtruth"]
+    batch = detector.fitted_detector.risk_model.predict(
+        natural[["mlp", "sae"]].to_numpy(float), None, to_examples(natural)
+    )
     (dictionary,) = detector.probes["sae"].dictionaries
     return (Path(__file__).with_name("model_card.md").read_text()).format(
         model=detector.model.name,
@@ -153,5 +157,6 @@ def write_model_card(detector, tokens):
         latent_count=dictionary.size,
         supervised_count=dictionary.labels.supervised.sum(),
         token_count=rows.token_count.sum(),
+        f1_threshold=find_best_f1_threshold(batch.risk, natural.hallucinated.to_numpy() == 1),
         sources="\n".join(lines),
     )

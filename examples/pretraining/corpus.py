@@ -21,7 +21,7 @@ from halluscope.model.generation import generate_answers
 from halluscope.model.sampling import Sampler
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-from question_sets import INSTRUCTION, split_sources  # noqa: E402
+from question_sets import INSTRUCTION, split_sources
 
 FOLD_COUNT = 4
 TEST_DOMAIN = "podcast"  # This SummEdits domain is left out of everything. Each other domain is one fold.

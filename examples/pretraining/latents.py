@@ -1,4 +1,4 @@
-"""Trains the dictionary, its supervised latents, and the readout of all latents that becomes the `sae` probe."""
+"""Trains the dictionary, its supervised latents, and their readout, which becomes the `sae` probe."""
 
 from typing import NamedTuple
 

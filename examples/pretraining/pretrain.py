@@ -20,6 +20,7 @@ from activations import TokenSet, create_signals, extract_shards
 import halluscope as hs
 from halluscope.model import DEFAULT_MODEL
 from halluscope.model.hooks import HOOK_NAMES
+from halluscope.sae import load_dictionaries
 
 # The maximum row count of each source at scale 1. For "own answers" it counts questions.
 ROW_COUNTS = {
@@ -47,7 +48,7 @@ class Recipe:
     def extract_source(self, source):
         directory, data = self.work / source, self.options.data
         if not (path := directory / "rows.parquet").exists():
-            count = int(self.options.scale * ROW_COUNTS[source])
+            count = int(dict(self.options.rows).get(source, self.options.scale * ROW_COUNTS[source]))
             if source == "own answers":
                 rows = corpus.build_own_rows(self.model, count, data)
             else:
@@ -93,20 +94,22 @@ class Recipe:
             peaks[:, options.latents :] = heads.pool_maxima(held_out, tokens.row_indices, len(peaks))
             return latents.train_readout(tokens, peaks, options.steps // 2, options.seed)
 
-        return hs.sae.load_dictionaries(sae, model)[0], *self.run_stage("readout", train_readout)
+        return load_dictionaries(sae, model)[0], *self.run_stage("readout", train_readout)
 
     def train_detector(self):
         tokens = TokenSet.load([self.work / source for source in ROW_COUNTS], self.model.device)
         config = heads.HeadConfig(steps=self.options.steps, seed=self.options.seed)
+        dictionary, *readout = self.train_dictionary(tokens)
+        if self.options.dictionary_only:
+            dictionary.save(self.options.out)
+            return
         head = self.run_stage("head", lambda: heads.train_head(tokens, config))
-        detector = assembly.assemble_detector(
-            self.model, tokens, self.signals, head, self.train_dictionary(tokens)
-        )
+        detector = assembly.assemble_detector(self.model, tokens, self.signals, head, dictionary, readout)
         detector.save(self.options.out, overwrite=True)
         (self.options.out / "README.md").write_text(assembly.write_model_card(detector, tokens))
 
 
-def parse_options(arguments=None):
+def parse_options(arguments):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
@@ -114,8 +117,10 @@ def parse_options(arguments=None):
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--sources", nargs="*", choices=ROW_COUNTS, default=list(ROW_COUNTS))
     parser.add_argument("--scale", type=float, default=1, help="multiplies each source's row count")
+    parser.add_argument("--rows", nargs=2, action="append", default=[], metavar=("SOURCE", "COUNT"))
     parser.add_argument("--layers", type=int, nargs="+", help="default: 45, 55 and 65%% of the depth")
     parser.add_argument("--dictionary-layer", type=int, help="one of --layers, by default the last")
+    parser.add_argument("--dictionary-only", action="store_true", help="write no detector to --out")
     parser.add_argument("--latents", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=1200, help="of the head and the supervised latents")
     parser.add_argument("--batch-tokens", type=int)
@@ -123,9 +128,13 @@ def parse_options(arguments=None):
     return parser.parse_args(arguments)
 
 
-if __name__ == "__main__":
-    recipe = Recipe(parse_options())
+def main(arguments=None):
+    recipe = Recipe(parse_options(arguments))
     for name in recipe.options.sources:
         recipe.extract_source(name)
     if recipe.options.out:
         recipe.train_detector()
+
+
+if __name__ == "__main__":
+    main()
