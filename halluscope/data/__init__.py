@@ -1,7 +1,7 @@
 """Examples, their splits, and the readers and writer for users' files. Nothing here depends on a model."""
 
 from halluscope.data.claims import is_refusal
-from halluscope.data.dataset import Examples, Pair
+from halluscope.data.dataset import Examples
 from halluscope.data.example import Example, check_example
 from halluscope.data.io.loading import (
     InputRow,
@@ -18,7 +18,6 @@ __all__ = [
     "Example",
     "Examples",
     "InputRow",
-    "Pair",
     "Question",
     "RowWriter",
     "build_example",

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from halluscope.data.sentence_kinds import SentenceKind, classify_sentence
-from halluscope.data.sentences import Ranges, find_sentences
-from halluscope.data.thoughts import find_thoughts
+from halluscope.data.sentences import Ranges, find_sentences, find_thoughts
 
 # These open an answer as a courtesy, but as the whole answer they mean "yes".
 _AFFIRMATION = re.compile(r"\W*+(?:sure|certainly|absolutely|of course)\W*", re.IGNORECASE)

@@ -12,18 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 lazy import pandas as pd
 
+from halluscope.data import splits
 from halluscope.data.example import FIELDS, Example, LinkKeys, compute_link_keys, example_to_row
-from halluscope.data.splits import (
-    CROSS_VALIDATION,
-    HOLDOUT,
-    GroupRequirement,
-    Ids,
-    Labels,
-    SplitRule,
-    assign_stratified_groups,
-    factorize,
-    select_rule,
-)
+from halluscope.data.splits import Ids, Labels, SplitRule
 from halluscope.errors import InputError
 
 _CLASS_NAMES = ("truthful", "hallucinated")
@@ -51,9 +42,7 @@ class Examples(Sequence[Example]):
         self._rows, self.dropped, self.rule = tuple(examples), dropped, rule
         for row in self._rows:
             if not isinstance(row, Example):
-                raise InputError(
-                    f"Examples holds Example objects, not {type(row).__name__}. Use load_examples."
-                )
+                raise InputError(f"Expected an Example, not {type(row).__name__}. Use load_examples.")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -102,12 +91,13 @@ class Examples(Sequence[Example]):
     @cached_property
     def link_keys(self) -> frozenset[str]:
         """The keys that link rows. An example is held out from this set if it has none of them."""
-        return frozenset({*self._holdout_rule.select_links(keys) for keys in self._row_keys})
+        rule = self.rule or self._holdout_groups[0]
+        return frozenset({*rule.select_links(keys) for keys in self._row_keys})
 
     @property
     def split_rule(self) -> str:
         """One sentence that names the rule of the split that produced this set, or that `split` will use."""
-        return self._holdout_rule.describe()
+        return (self.rule or self._holdout_groups[0]).describe()
 
     @property
     def source_names(self) -> list[str]:
@@ -127,8 +117,8 @@ class Examples(Sequence[Example]):
             raise InputError(f"test_size must be a fraction in [0, 1), got {test_size}.")
         if test_size == 0:
             return self[:], Examples()
-        rule, group_ids = self._select_rule(HOLDOUT)
-        parts = assign_stratified_groups(group_ids, self.labels, [1 - test_size, test_size], seed)
+        rule, group_ids = self._holdout_groups
+        parts = splits.assign_stratified_groups(group_ids, self.labels, [1 - test_size, test_size], seed)
         return self._partition(parts == 1, rule)
 
     def folds(self, k: int = 5, seed: int = 0) -> Ids:
@@ -140,7 +130,7 @@ class Examples(Sequence[Example]):
         """
         if k < 2:
             raise InputError(f"Cross-validation needs at least 2 folds, got {k}.")
-        return assign_stratified_groups(self.group_ids, self.labels, [1 / k] * k, seed)
+        return splits.assign_stratified_groups(self.group_ids, self.labels, [1 / k] * k, seed)
 
     def split_folds(self, k: int = 5, seed: int = 0) -> list[tuple[Examples, Examples]]:
         """Return `(train, test)` for each of `folds(k, seed)`, as `split` does for one holdout."""
@@ -154,9 +144,7 @@ class Examples(Sequence[Example]):
             raise InputError("The examples have no labels. Add a column named `hallucinated`.")
         for label, name in enumerate(_CLASS_NAMES):
             if label not in labels:
-                raise InputError(
-                    f"There is only one class: none of the {len(self):,} examples is {name}."
-                )
+                raise InputError(f"There is only one class: none of the {len(self):,} examples is {name}.")
         return self[~np.isnan(labels)] if np.isnan(labels).any() else self
 
     def assign_training_folds(self, seed: int = 0) -> Ids:
@@ -196,22 +184,19 @@ class Examples(Sequence[Example]):
 
     @cached_property
     def _question_ids(self) -> Ids:
-        return factorize(row.question_key for row in self)
+        return splits.factorize(row.question_key for row in self)
 
     @cached_property
     def _row_keys(self) -> list[LinkKeys]:
         return list(map(compute_link_keys, self))
 
     @cached_property
-    def _holdout_rule(self) -> SplitRule:
-        return self._select_rule(HOLDOUT)[0] if self.rule is None else self.rule
+    def _holdout_groups(self) -> tuple[SplitRule, Ids]:
+        return splits.select_rule(self._row_keys, self.labels, splits.HOLDOUT, self.rule)
 
     @cached_property
     def _fold_groups(self) -> tuple[SplitRule, Ids]:
-        return self._select_rule(CROSS_VALIDATION)
-
-    def _select_rule(self, requirement: GroupRequirement) -> tuple[SplitRule, Ids]:
-        return select_rule(self._row_keys, self.labels, requirement, self.rule)
+        return splits.select_rule(self._row_keys, self.labels, splits.CROSS_VALIDATION, self.rule)
 
     def _partition(self, is_test: NDArray[np.bool_], rule: SplitRule) -> tuple[Examples, Examples]:
         return Examples(self[~is_test], rule=rule), Examples(self[is_test], rule=rule)

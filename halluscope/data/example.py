@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from halluscope.data.keys import compute_text_key, hash_values
+from halluscope.data.normalization import compute_text_key, hash_values
 from halluscope.errors import InputError
 
 MAX_CHARACTERS = 1_000_000  # Per example: about 250,000 tokens.
@@ -109,10 +109,7 @@ def example_to_row(example: Example) -> dict[str, Any]:
 def check_example(example: Example, *, answered: bool = True) -> None:
     """Raise an `InputError` that names the cause and the row if `example` is invalid.
 
-    Args:
-        example: The example to validate.
-        answered: False for a prompt whose answer is still to be generated. It then needs a question or
-            a context instead of an answer.
+    Unless `answered`, it is a prompt, which needs a question or a context instead of an answer.
     """
     if error := _find_text_error(example, answered) or _find_label_error(example):
         raise InputError(f"{example.where}: {error}" if example.where else error)
@@ -133,10 +130,8 @@ def _find_text_error(example: Example, answered: bool) -> str | None:
     length = sum(map(len, texts.values()))
     if length > MAX_CHARACTERS:
         longest = max(texts, key=lambda name: len(texts[name]))
-        return (
-            f"the example has {length:,} characters, over the limit of {MAX_CHARACTERS:,}. "
-            f"Shorten the {longest}."
-        )
+        limit = f"the limit of {MAX_CHARACTERS:,}"
+        return f"the example has {length:,} characters, over {limit}. Shorten the {longest}."
     if answered and not example.answer.strip():
         return "the answer is empty."
     if not answered and not (example.question.strip() or (example.context or "").strip()):
@@ -156,11 +151,9 @@ def _find_label_error(example: Example) -> str | None:
         is_pair = isinstance(span, tuple | list) and len(span) == 2
         if not is_pair or not all(isinstance(offset, Integral) for offset in span):
             return f"a span must be two integers, [start, end), not {span!r}."
-        if not 0 <= span[0] < span[1] <= len(example.answer):
-            return (
-                f"the span [{span[0]}, {span[1]}) is not a range within the answer's "
-                f"{len(example.answer)} characters."
-            )
+        (start, end), length = span, len(example.answer)
+        if not 0 <= start < end <= length:
+            return f"the span [{start}, {end}) is not a range within the answer's {length} characters."
     if example.spans and not example.hallucinated:
         return "the answer is labelled truthful but has hallucinated spans."
     return None

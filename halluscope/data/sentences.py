@@ -1,4 +1,4 @@
-"""Sentence boundaries, as character ranges of the user's own string."""
+"""The sentences and `<think>` blocks of a text, as character ranges of the user's own string."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,14 +22,20 @@ _SENTENCE_SUFFIX = re.compile(
 )
 _UNICODE_SPACE = re.compile(r"[^\S\x00-\x7f]")  # The segmenter can panic on a multibyte space.
 _WINDOW_LENGTH = 20_000  # The segmenter is quadratic in the number of quotations that it receives.
+_MARKER = re.compile(r"</?think>|^[ \t]*```", re.MULTILINE)
+_QUOTED_TAG = re.compile(r"""(?<=[`"'“‘])</?think>[`"'”’]|(?<=`)</?think>|</think>`(?!`)""")
+_SENTENCE_INITIAL_TAG = re.compile(r"(?:^|(?<=[.!?>\ufeff]))[ \t]*+<think>", re.MULTILINE)
+# These are words of a sentence, as in "<think> opens the block" and "It ends with </think>."
+_MENTIONED_OPENING_TAG = re.compile(r"<think>(?: [a-z(]|(?:\.\.\.|…)</think> [a-z])")
+_MENTIONED_CLOSING_TAG = re.compile(
+    r"(?<=[\w,:] |.\()</think>(?: [a-z(]|[.,;:)]|\s*+\Z)|(?:\A|(?<=\.\.\.)|(?<=…))</think> [a-z]"
+)
 
 
 def find_sentences(text: str, boundaries: Sequence[int] = ()) -> Ranges:
     """Return the range of each sentence that has a word, without surrounding whitespace.
 
-    Args:
-        text: The text to split.
-        boundaries: Offsets that no sentence crosses, such as the start of each passage.
+    No sentence crosses one of the offsets in `boundaries`, such as the start of each passage.
     """
     line_ends = (match.start() + 1 for match in _LINE_END.finditer(text) if match["wrapped"] is None)
     ranges = []
@@ -71,13 +77,36 @@ def _segment_text(text: str) -> Iterator[int]:
         start = max([start + _WINDOW_LENGTH // 2, *ends[:-1]])
 
 
-def find_answer_sentences(answer: str, offsets: Ranges) -> Ranges:
-    """Return at least one sentence of the part of `answer` that the tokens at `offsets` cover."""
-    start = offsets[0, 0]  # A reasoning model's thoughts precede the tokens.
-    sentences = start + find_sentences(answer[start:])
-    return sentences if len(sentences) else np.array([[start, len(answer)]])
-
-
 def assign_to_sentences(ends: Int[np.ndarray, " token"], sentences: Ranges) -> Int[np.ndarray, " token"]:
     """Return the index of the sentence in which, or after which, each token ends."""
     return (sentences[:, 0].searchsorted(ends) - 1).clip(0)
+
+
+def find_thoughts(answer: str) -> list[tuple[int, int]]:
+    """Return the `[start, end)` range of each thought block, with its tags.
+
+    An unclosed block extends to the end. If the first tag is a closing one, the prompt opened the block, so
+    it extends from the start. A tag in quotes, in code or in the middle of a sentence is ordinary text.
+    """
+    if "think>" not in answer:
+        return []
+    opening_ends = {match.end() for match in _SENTENCE_INITIAL_TAG.finditer(answer)}
+    blocks = []
+    start: int | None = 0
+    # A tentative block counts only if a closing tag that is not a mere mention ends it.
+    is_tentative, is_in_code = True, False
+    for marker in _MARKER.finditer(answer):
+        is_in_thought = start is not None and not is_tentative
+        if is_in_code or marker[0].endswith("```"):
+            is_in_code ^= marker[0].endswith("```") and not is_in_thought
+        elif _QUOTED_TAG.match(answer, marker.start()):
+            continue
+        elif marker[0] == "</think>":
+            is_closing = is_in_thought or not _MENTIONED_CLOSING_TAG.match(answer, marker.start())
+            if start is not None and is_closing:
+                blocks.append((start, marker.end()))
+            start = None
+        elif not is_in_thought:
+            start = marker.start() if marker.end() in opening_ends else None
+            is_tentative = bool(_MENTIONED_OPENING_TAG.match(answer, marker.start()))
+    return blocks if start is None or is_tentative else [*blocks, (start, len(answer))]

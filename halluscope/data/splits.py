@@ -35,11 +35,8 @@ class SplitRule(NamedTuple):
 
     def select_links(self, keys: LinkKeys) -> list[str]:
         """Return those of a row's `keys` that link it to other rows."""
-        return [
-            key
-            for key in keys
-            if key and key not in self.shared_questions and key not in self.shared_passages
-        ]
+        questions, passages = self
+        return [key for key in keys if key and key not in questions and key not in passages]
 
     def describe(self) -> str:
         """Return the rule as one sentence."""
@@ -103,12 +100,10 @@ def _generate_rules(rows: Sequence[LinkKeys], base: SplitRule | None) -> Iterato
     rule = SplitRule(select_frequent(question_counts, max(limit, 20))) if base is None else base
     yield rule
     while limit >= 0.5:
-        relaxed = SplitRule(
-            rule.shared_questions | select_frequent(question_counts, limit),
-            rule.shared_passages | select_frequent(passage_counts, limit),
-        )
-        if relaxed != rule:
-            yield (rule := relaxed)
+        questions = rule.shared_questions | select_frequent(question_counts, limit)
+        passages = rule.shared_passages | select_frequent(passage_counts, limit)
+        if (questions, passages) != rule:
+            yield (rule := SplitRule(questions, passages))
         limit /= 2
 
 

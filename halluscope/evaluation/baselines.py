@@ -17,6 +17,7 @@ from sklearn.metrics import roc_auc_score
 from halluscope.data import Example, Examples, has_negation
 from halluscope.data.matching import extract_content_words
 from halluscope.data.normalization import normalize_text
+from halluscope.evaluation.metrics import Ids, Values
 
 # The score column of each baseline, and its description in a verdict.
 BASELINES = frozendict(length="answer length", negation="negation", tfidf="TF-IDF of the answer")
@@ -48,9 +49,9 @@ class Baselines:
     weights: Float[np.ndarray, " term"]
 
     @classmethod
-    def fit(cls, examples: Examples, folds: Int[np.ndarray, " example"]) -> Self:
+    def fit(cls, examples: Examples, folds: Ids) -> Self:
         """Fit on labelled `examples`, selecting the L2 penalty by cross-validation over `folds`."""
-        labels, answers = examples.labels, _normalize_answers(examples)
+        labels, answers = examples.labels, [normalize_text(example.answer) for example in examples]
         vectorizer = _create_vectorizer(max_features=_MAX_TERM_COUNT)
         features = vectorizer.fit_transform(answers)
         penalty = max(_L2_PENALTIES, key=lambda alpha: _cross_validate(features, labels, folds, alpha))
@@ -62,7 +63,7 @@ class Baselines:
         return cls(signs, term_hashes, vectorizer.idf_, _fit_weights(features, labels, penalty))
 
     @classmethod
-    def score_out_of_fold(cls, examples: Examples, folds: Int[np.ndarray, " example"]) -> pd.DataFrame:
+    def score_out_of_fold(cls, examples: Examples, folds: Ids) -> pd.DataFrame:
         """Return `score(examples)`, each row from baselines that were fitted without its fold."""
         tables = []
         for fold in np.unique(folds):
@@ -72,7 +73,7 @@ class Baselines:
 
     def score(self, examples: Examples) -> pd.DataFrame:
         """Return one row per example and one column per name in `BASELINES`."""
-        answers = _normalize_answers(examples)
+        answers = [normalize_text(example.answer) for example in examples]
         vectorizer = _create_vectorizer(vocabulary=self.term_hashes.tolist())
         vectorizer.idf_ = self.idf
         signed_features = _compute_surface_features(answers) * pd.Series(self.signs)
@@ -88,10 +89,6 @@ def count_new_words(example: Example, texts: Iterable[str]) -> list[int]:
 @lru_cache(maxsize=16)
 def _extract_word_set(text: str) -> frozenset[str]:
     return frozenset(extract_content_words(text))
-
-
-def _normalize_answers(examples: Examples) -> list[str]:
-    return [normalize_text(example.answer) for example in examples]
 
 
 def _compute_surface_features(answers: list[str]) -> pd.DataFrame:
@@ -110,18 +107,11 @@ def _create_vectorizer(**options: Any) -> TfidfVectorizer:
     )
 
 
-def _fit_weights(
-    features: sparse.csr_array, labels: Float[np.ndarray, " example"], alpha: float
-) -> Float[np.ndarray, " term"]:
+def _fit_weights(features: sparse.csr_array, labels: Values, alpha: float) -> Float[np.ndarray, " term"]:
     return LogisticRegression(alpha=alpha, solver="newton-cg").fit(features, labels).coef_[0]
 
 
-def _cross_validate(
-    features: sparse.csr_array,
-    labels: Float[np.ndarray, " example"],
-    folds: Int[np.ndarray, " example"],
-    alpha: float,
-) -> float:
+def _cross_validate(features: sparse.csr_array, labels: Values, folds: Ids, alpha: float) -> float:
     """Return the AUROC of the out-of-fold scores with the L2 penalty `alpha`."""
     scores = np.zeros(len(labels))
     for fold in np.unique(folds):

@@ -41,16 +41,13 @@ def compare_evaluations(evaluations: Mapping[str, Evaluation]) -> EvaluationComp
     shared_rows = np.flatnonzero(np.all([keys[0].isin(other) for other in keys], axis=0))
     shared = next(iter(evaluations.values())).examples[shared_rows]
     if len(set(shared.labels)) < 2:
-        raise InputError(
-            f"A paired comparison requires both classes, and the evaluations share {len(shared)} answers."
-        )
+        raise InputError(f"A comparison requires both classes; the evaluations share {len(shared)} answers.")
     weights = metrics.draw_bootstrap_weights(int(shared.group_ids.max()) + 1)
 
     records, aurocs = [], []
     for (name, evaluation), own_keys in zip(evaluations.items(), keys, strict=True):
-        rows = evaluation.scores.iloc[own_keys.get_indexer(keys[0][shared_rows])].assign(
-            group=shared.group_ids
-        )
+        row_indices = own_keys.get_indexer(keys[0][shared_rows])
+        rows = evaluation.scores.iloc[row_indices].assign(group=shared.group_ids)
         columns = ["risk", *evaluation.baselines]
         estimates = tables.estimate_over_folds(rows, columns, tables.estimate_ranking_metrics, weights)
         aurocs.append(estimates.pop("risk")["auroc"])
@@ -70,16 +67,9 @@ def _build_answer_keys(evaluation: Evaluation) -> pd.MultiIndex:
 def _summarize(table: pd.DataFrame, shared_count: int, max_count: int) -> str:
     clauses = []
     for row in table[1:].itertuples():
-        relation = (
-            "above"
-            if row.difference_low > 0
-            else "below"
-            if row.difference_high < 0
-            else "not clearly different from"
-        )
-        clauses.append(
-            f"{row.name} is {relation} {table['name'][0]} ({row.difference:+z.3f}, 95% interval "
-            f"{row.difference_low:+z.3f} to {row.difference_high:+z.3f})"
-        )
+        low, high = row.difference_low, row.difference_high
+        relation = "above" if low > 0 else "below" if high < 0 else "not clearly different from"
+        difference = f"{row.difference:+z.3f}, 95% interval {low:+z.3f} to {high:+z.3f}"
+        clauses.append(f"{row.name} is {relation} {table['name'][0]} ({difference})")
     scope = f"{shared_count:,} shared answers" + (f" of {max_count:,}" if shared_count < max_count else "")
     return f"In AUROC on {scope}, {'; '.join(clauses)}."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
+from sklearn.metrics import roc_curve
 
 from halluscope import plots
 from halluscope.data import Examples
@@ -20,6 +21,7 @@ from halluscope.plots.cards import render_mistakes
 from halluscope.plots.markup import render_card, render_details, render_note, render_table, render_tag
 
 _MAX_UNREPORTED_OOD_RATE = 0.2
+_MIN_GROUP_COUNT = 5  # With fewer groups, the bootstrap interval is far too narrow.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +72,7 @@ class Evaluation:
     @cached_property
     def sentence_table(self) -> pd.DataFrame | None:
         """Sentence AUROC and average precision of the sentence risk and the baselines."""
-        columns = ["risk", "position", *[NEW_WORDS] * (NEW_WORDS in self.baselines)]
+        columns = ["risk", "position", NEW_WORDS] if NEW_WORDS in self.baselines else ["risk", "position"]
         return self._estimate_parts(self.sentences, columns, tables.estimate_ranking_metrics)
 
     @cached_property
@@ -81,7 +83,14 @@ class Evaluation:
     @cached_property
     def curves(self) -> pd.DataFrame:
         """The false-alarm rate, recall and precision at every threshold of each score. Folds are pooled."""
-        return tables.build_curve_table(self.scores, self._kinds)
+        scores, labels, curves = self.scores, self.scores.hallucinated, []
+        for name, kind in self._kinds.items():
+            false_alarm_rate, recall, thresholds = roc_curve(labels, scores[name], drop_intermediate=False)
+            curve = pd.DataFrame({"name": name, "kind": kind, "threshold": thresholds})
+            curve = curve.assign(false_alarm_rate=false_alarm_rate, recall=recall)
+            true_positives, false_positives = curve.recall * labels.sum(), false_alarm_rate * (~labels).sum()
+            curves.append(curve.assign(precision=true_positives / (true_positives + false_positives)))
+        return pd.concat(curves, ignore_index=True)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -137,35 +146,31 @@ class Evaluation:
         return " ".join(sentences)
 
     def difference(self, first: str, second: str) -> tuple[float, float, float]:
-        """Return the difference in AUROC between two scores, and the bounds of its paired interval.
-
-        Args:
-            first: The row of `table` to subtract from.
-            second: The row of `table` to subtract.
-        """
+        """Return the AUROC of row `first` of `table` minus that of `second`, and its paired interval."""
         if unknown := {first, second} - self._kinds.keys():
             raise InputError(f"There is no score {min(unknown)!r}. Choose from {', '.join(self._kinds)}.")
         return metrics.compute_interval(self._estimates[first]["auroc"] - self._estimates[second]["auroc"])
 
     def by(self, column: str) -> pd.DataFrame:
-        """Return the AUROC of the risk and the flag rates for each value of a column.
-
-        Args:
-            column: A column of the examples, such as "category", or of `scores`.
-        """
+        """Return the risk's AUROC and the flag rates by the values in `column` of `examples` or `scores`."""
         example_table = self.examples.to_pandas()
         categories = example_table.get(column, self.scores.get(column))
         if categories is None:
             options = ", ".join(map(str, example_table))
             raise InputError(f"There is no column {column!r}. Choose from {options}.")
-        return tables.build_breakdown_table(self._rows, categories, self._weights)
+        records = {}
+        for category, rows in self._rows.groupby(categories.map(str)):
+            estimates = tables.estimate_ranking_metrics(rows, "risk", self._weights)
+            auroc, low, high = metrics.compute_interval(estimates["auroc"])
+            if rows.group.nunique() < _MIN_GROUP_COUNT:
+                low = high = np.nan
+            counts = {"answers": len(rows), "hallucinated": rows.hallucinated.sum()}
+            interval = {"auroc": auroc, "auroc_low": low, "auroc_high": high}
+            records[category] = counts | interval | tables.compute_flag_rates(rows)
+        return pd.DataFrame.from_dict(records, orient="index").rename_axis(column)
 
     def mistakes(self, k: int = 10) -> pd.DataFrame:
-        """Return the misses and false alarms, those whose risk is furthest from their label first.
-
-        Args:
-            k: The maximum number of answers.
-        """
+        """Return up to `k` misses and false alarms, those whose risk is furthest from their label first."""
         rows = self.scores.assign(mistake=tables.classify_mistakes(self.scores)).dropna(subset="mistake")
         rows = rows.loc[(rows.risk - rows.hallucinated).abs().nlargest(k).index]
         texts = [(e.question, e.answer, e.context) for e in map(self.examples.__getitem__, rows.index)]
@@ -174,19 +179,11 @@ class Evaluation:
         return table.join(rows[["hallucinated", "risk", "flagged", "familiar"]])
 
     def plot(self, metric: str = "auroc") -> Figure:
-        """Plot one metric of `table`.
-
-        Args:
-            metric: "auroc", "average_precision" or "pair_accuracy".
-        """
+        """Plot one `metric` of `table`: "auroc", "average_precision" or "pair_accuracy"."""
         return plots.comparison(self.table, metric)
 
     def plot_tokens(self, metric: str = "auroc") -> Figure:
-        """Plot one metric of `token_table`.
-
-        Args:
-            metric: "auroc", "average_precision" or "character_f1".
-        """
+        """Plot one `metric` of `token_table`: "auroc", "average_precision" or "character_f1"."""
         if self.token_table is None:
             raise InputError("Token metrics require examples with `spans`; these examples have none.")
         return plots.comparison(self.token_table, metric, "Token risk and the position baseline")
@@ -204,19 +201,11 @@ class Evaluation:
         return plots.calibration(self.reliability)
 
     def plot_by(self, column: str) -> Figure:
-        """Plot the AUROC of the risk for each value of a column.
-
-        Args:
-            column: A column of the examples, such as "category", or of `scores`.
-        """
+        """Plot the AUROC of the risk for each value in a `column`, such as "category", as in `by`."""
         return plots.breakdown(self.by(column))
 
     def plot_mistakes(self, k: int = 10) -> Figure:
-        """Plot the table of `mistakes`.
-
-        Args:
-            k: The maximum number of answers.
-        """
+        """Plot the table of `mistakes`, with up to `k` answers."""
         return plots.mistakes(self.mistakes(k))
 
     def to_dict(self) -> dict[str, Any]:
@@ -226,10 +215,8 @@ class Evaluation:
         return {"verdict": self.verdict, **summary, **records}
 
     def __repr__(self) -> str:
-        texts = [
-            format_metrics(table).rename_axis(columns=key).to_string() for key, table in self._tables.items()
-        ]
-        return "\n\n".join([self.verdict, *texts, _describe_setup(self)])
+        frames = [format_metrics(table).rename_axis(columns=key) for key, table in self._tables.items()]
+        return "\n\n".join([self.verdict, *(frame.to_string() for frame in frames), _describe_setup(self)])
 
     def _repr_html_(self) -> str:
         parts = render_verdict(self)
@@ -256,11 +243,8 @@ class Evaluation:
 
     @property
     def _kinds(self) -> dict[str, str]:
-        return (
-            {"risk": "detector"}
-            | dict.fromkeys(self.probes, "probe")
-            | dict.fromkeys(self.baselines, "baseline")
-        )
+        probes, baselines = dict.fromkeys(self.probes, "probe"), dict.fromkeys(self.baselines, "baseline")
+        return {"risk": "detector"} | probes | baselines
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
@@ -271,10 +255,9 @@ class Evaluation:
         return metrics.draw_bootstrap_weights(int(self.examples.group_ids.max()) + 1)
 
     @cached_property
-    def _estimates(self) -> dict[str, tables.MetricEstimates]:
-        return tables.estimate_over_folds(
-            self._rows, self._kinds, tables.estimate_answer_metrics, self._weights
-        )
+    def _estimates(self) -> dict[str, metrics.MetricEstimates]:
+        estimator = tables.estimate_answer_metrics
+        return tables.estimate_over_folds(self._rows, self._kinds, estimator, self._weights)
 
 
 def format_metrics(table: pd.DataFrame) -> pd.DataFrame:
@@ -307,6 +290,5 @@ def _describe_setup(evaluation: Evaluation) -> str:
             "Flags no answer: the detector has too few truthful calibration answers for a false-alarm rate "
             f"of {requested_rate}. The ranking metrics do not depend on the threshold."
         )
-    return (
-        f"{flag_rates} Calibration error {summary['calibration_error']:.3f}. {evaluation.split_rule}".strip()
-    )
+    calibration = f"Calibration error {summary['calibration_error']:.3f}."
+    return f"{flag_rates} {calibration} {evaluation.split_rule}".strip()

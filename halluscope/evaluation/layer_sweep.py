@@ -64,12 +64,9 @@ def sweep_layers(
     scores = {}
     for position, layer in track_progress(cells, name="Sweeping layers", unit="probe"):
         inputs = features[create_feature(position, [layer])][:, 0].clone()
-        scores[f"{position}.{layer}"] = cross_fit(
-            inputs, labels, folds, [_PENALTY], device=model.device
-        ).held_out
-    rows = pd.DataFrame(
-        scores | {"hallucinated": examples.labels, "fold": folds, "group": examples.group_ids}
-    )
+        fitted = cross_fit(inputs, labels, folds, [_PENALTY], device=model.device)
+        scores[f"{position}.{layer}"] = fitted.held_out
+    rows = pd.DataFrame(scores).assign(hallucinated=examples.labels, fold=folds, group=examples.group_ids)
     weights = metrics.draw_bootstrap_weights(int(examples.group_ids.max()) + 1, seed)
     estimates = tables.estimate_over_folds(rows, scores, tables.estimate_ranking_metrics, weights)
     intervals = (metrics.compute_interval(by_metric["auroc"]) for by_metric in estimates.values())

@@ -1,7 +1,6 @@
 """Metrics with a clustered bootstrap. Element 0 of every result is computed on the original sample."""
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float, Int
 from scipy import sparse
 
@@ -12,6 +11,7 @@ type Values = Float[np.ndarray, " row"]
 type Ids = Int[np.ndarray, " row"]
 type Weights = Float[np.ndarray, "resample group"]
 type Estimates = Float[np.ndarray, " resample"]
+type MetricEstimates = dict[str, Estimates]
 
 
 def draw_bootstrap_weights(group_count: int, seed: int = 0) -> Weights:
@@ -28,9 +28,7 @@ def compute_interval(estimates: Estimates) -> tuple[float, float, float]:
     return float(estimates[0]), float(low), float(high)
 
 
-def compute_ranking_metrics(
-    scores: Values, labels: Values, groups: Ids, weights: Weights
-) -> dict[str, Estimates]:
+def compute_ranking_metrics(scores: Values, labels: Values, groups: Ids, weights: Weights) -> MetricEstimates:
     """Return `auroc` and `average_precision`. Both are NaN in a resample that has only one class."""
     levels = np.unique(-scores, return_inverse=True)[1]
     quantized_levels = levels * _MAX_SCORE_LEVELS // max(_MAX_SCORE_LEVELS, int(levels.max()) + 1)
@@ -39,43 +37,23 @@ def compute_ranking_metrics(
     return {name: np.concatenate([original[name], resampled[name]]) for name in original}
 
 
-def compute_pair_accuracy(
-    scores: Values, labels: Values, questions: Ids, groups: Ids, weights: Weights
-) -> Estimates:
-    """Return the mean over questions of P(a hallucinated answer outscores a truthful one)."""
-    rows = pd.DataFrame({"positives": labels, "negatives": 1 - labels, "group": groups})
-    rows["rank_sum"] = pd.Series(scores).groupby(questions).rank() * labels
-    totals = rows.groupby(questions).agg(
-        {"positives": "sum", "negatives": "sum", "rank_sum": "sum", "group": "first"}
-    )
-    totals = totals[totals.positives * totals.negatives > 0]
-    mann_whitney_u = totals.rank_sum - totals.positives * (totals.positives + 1) / 2
-    accuracies = mann_whitney_u / (totals.positives * totals.negatives)
-    return compute_ratio(accuracies.to_numpy(), np.ones(len(totals)), totals.group.to_numpy(), weights)
-
-
 def compute_ratio(numerators: Values, denominators: Values, groups: Ids, weights: Weights) -> Estimates:
     """Return sum(`numerators`) / sum(`denominators`) in each resample, or NaN where the latter is 0."""
-    numerator, denominator = (
-        weights @ np.bincount(groups, values, weights.shape[1]) for values in (numerators, denominators)
-    )
+    numerator = weights @ np.bincount(groups, numerators, weights.shape[1])
+    denominator = weights @ np.bincount(groups, denominators, weights.shape[1])
     return numerator / np.where(denominator > 0, denominator, np.nan)
 
 
-def _integrate_curves(levels: Ids, labels: Values, groups: Ids, weights: Weights) -> dict[str, Estimates]:
+def _integrate_curves(levels: Ids, labels: Values, groups: Ids, weights: Weights) -> MetricEstimates:
     """Return the areas under the ROC and precision-recall curves. Level 0 is the highest score."""
     shape = (weights.shape[1], levels.max() + 1)
-    positives, negatives = (
-        weights @ sparse.csr_array((in_class.astype(weights.dtype), (groups, levels)), shape)
-        for in_class in (labels, 1 - labels)
-    )
+    positives = weights @ sparse.csr_array((labels.astype(weights.dtype), (groups, levels)), shape)
+    negatives = weights @ sparse.csr_array(((1 - labels).astype(weights.dtype), (groups, levels)), shape)
     true_positives, false_positives = positives.cumsum(1), negatives.cumsum(1)
     negative_count = false_positives[:, -1]
     has_both_classes = (true_positives[:, -1] > 0) & (negative_count > 0)
     positive_count = np.where(has_both_classes, true_positives[:, -1], np.nan)
     concordant_pairs = (negatives * (true_positives - positives / 2)).sum(1)
     precision_sum = (positives * true_positives / np.maximum(true_positives + false_positives, 1)).sum(1)
-    return {
-        "auroc": concordant_pairs / positive_count / negative_count,
-        "average_precision": precision_sum / positive_count,
-    }
+    auroc = concordant_pairs / positive_count / negative_count
+    return {"auroc": auroc, "average_precision": precision_sum / positive_count}

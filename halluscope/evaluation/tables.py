@@ -7,16 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_curve
 
 from halluscope.evaluation import metrics
-from halluscope.evaluation.metrics import Estimates, Weights
+from halluscope.evaluation.metrics import MetricEstimates, Weights
 from halluscope.progress import track_progress
 
-type MetricEstimates = dict[str, Estimates]
 type Estimator = Callable[[pd.DataFrame, str, Weights], MetricEstimates]
 
-_MIN_GROUP_COUNT = 5  # With fewer groups, the bootstrap interval is far too narrow.
 _RELIABILITY_BIN_COUNT = 10
 
 
@@ -26,10 +23,14 @@ def estimate_ranking_metrics(rows: pd.DataFrame, column: str, weights: Weights) 
 
 
 def estimate_answer_metrics(rows: pd.DataFrame, column: str, weights: Weights) -> MetricEstimates:
-    """Add pair accuracy to the ranking metrics. `rows` also needs the `question` id."""
-    scores, labels = rows[column].to_numpy(), rows.hallucinated.to_numpy(float)
-    questions, groups = rows.question.to_numpy(), rows.group.to_numpy()
-    pair_accuracy = metrics.compute_pair_accuracy(scores, labels, questions, groups, weights)
+    """Add pair accuracy: the mean by `question` id of P(a hallucinated answer outscores a truthful one)."""
+    labels, ranks = rows.hallucinated.astype(float), rows[column].groupby(rows.question).rank()
+    counts = pd.DataFrame({"positives": labels, "negatives": 1 - labels, "rank_sum": ranks * labels})
+    totals = counts.groupby(rows.question).sum().query("positives * negatives > 0")
+    mann_whitney_u = totals.rank_sum - totals.positives * (totals.positives + 1) / 2
+    accuracies = (mann_whitney_u / (totals.positives * totals.negatives)).to_numpy()
+    groups = rows.group.groupby(rows.question).first().loc[totals.index].to_numpy()
+    pair_accuracy = metrics.compute_ratio(accuracies, np.ones(len(totals)), groups, weights)
     return estimate_ranking_metrics(rows, column, weights) | {"pair_accuracy": pair_accuracy}
 
 
@@ -59,14 +60,11 @@ def estimate_over_folds(
 
 def build_interval_table(estimates: Mapping[str, MetricEstimates]) -> pd.DataFrame:
     """Return one row per score, with the columns `{metric}`, `{metric}_low` and `{metric}_high`."""
-    rows = {
-        name: {
-            f"{metric}{suffix}": value
-            for metric, values in by_metric.items()
-            for suffix, value in zip(("", "_low", "_high"), metrics.compute_interval(values), strict=True)
-        }
-        for name, by_metric in estimates.items()
-    }
+    rows: dict[str, dict[str, float]] = {name: {} for name in estimates}
+    for name, by_metric in estimates.items():
+        for metric, values in by_metric.items():
+            value, low, high = metrics.compute_interval(values)
+            rows[name] |= {metric: value, f"{metric}_low": low, f"{metric}_high": high}
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -83,21 +81,6 @@ def compute_flag_rates(rows: pd.DataFrame) -> dict[str, float]:
     }
 
 
-def build_breakdown_table(rows: pd.DataFrame, categories: pd.Series, weights: Weights) -> pd.DataFrame:
-    """Return the AUROC of `risk` and the flag rates for each distinct value of `categories`."""
-    records = {}
-    for category, subset in rows.groupby(categories.map(str)):
-        auroc, low, high = metrics.compute_interval(
-            estimate_ranking_metrics(subset, "risk", weights)["auroc"]
-        )
-        if subset.group.nunique() < _MIN_GROUP_COUNT:
-            low = high = np.nan
-        counts = {"answers": len(subset), "hallucinated": subset.hallucinated.sum()}
-        interval = {"auroc": auroc, "auroc_low": low, "auroc_high": high}
-        records[category] = counts | interval | compute_flag_rates(subset)
-    return pd.DataFrame.from_dict(records, orient="index").rename_axis(categories.name)
-
-
 def build_reliability_table(rows: pd.DataFrame) -> pd.DataFrame:
     """Return the mean risk, observed hallucination rate and answer count in equal-width bins of risk."""
     bin_indices = np.minimum(rows.risk.to_numpy() * _RELIABILITY_BIN_COUNT // 1, _RELIABILITY_BIN_COUNT - 1)
@@ -105,17 +88,3 @@ def build_reliability_table(rows: pd.DataFrame) -> pd.DataFrame:
         risk=("risk", "mean"), observed=("hallucinated", "mean"), answers=("risk", "size")
     )
     return bins.reset_index(drop=True)
-
-
-def build_curve_table(rows: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
-    """Return the false-alarm rate, recall and precision at every threshold of each column in `kinds`."""
-    positive_count, negative_count, curves = rows.hallucinated.sum(), (~rows.hallucinated).sum(), []
-    for name, kind in kinds.items():
-        false_alarm_rate, recall, thresholds = roc_curve(
-            rows.hallucinated, rows[name], drop_intermediate=False
-        )
-        curve = pd.DataFrame({"name": name, "kind": kind, "threshold": thresholds})
-        curve = curve.assign(false_alarm_rate=false_alarm_rate, recall=recall)
-        true_positives, false_positives = curve.recall * positive_count, false_alarm_rate * negative_count
-        curves.append(curve.assign(precision=true_positives / (true_positives + false_positives)))
-    return pd.concat(curves, ignore_index=True)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from halluscope.data import Example
 from halluscope.data.normalization import map_normalized_offsets, normalize_text
-from halluscope.data.thoughts import find_thoughts
+from halluscope.data.sentences import find_thoughts
 from halluscope.errors import InputError
 from halluscope.model.templates import (
     PLAIN_TEMPLATE,

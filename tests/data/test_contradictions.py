@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import halluscope as hs
-from halluscope.data.edits import sample_edit
+from halluscope.data.contradictions import sample_edit
 from halluscope.data.example import check_example
 
 DOCUMENT = (

@@ -6,14 +6,13 @@ import math
 import re
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from halluscope.data.example import MAX_CHARACTERS
 from halluscope.errors import InputError
 
-MISSING = object()
 ANSWER_KEYS = ("text", "value", "aliases")  # In SQuAD's and TriviaQA's answer objects.
 _PASSAGE_SEPARATOR = "\n\n"
 _TEXT_KEYS = ("page_content", "pageContent", "text", "content", "passage", "snippet")
@@ -66,21 +65,8 @@ def parse_literal(value: Any, openers: str = "[({") -> Any:
 
 
 def _parse_python(text: str) -> Any:
-    def convert_token(match: re.Match[str]) -> str:
-        return (match[1] or " ").replace("\n", "\\n") + ("," if match[2] else "")
-
-    return ast.literal_eval(_NUMPY_TOKEN.sub(convert_token, text))
-
-
-def get_path_value(value: Any, path: str) -> Any:
-    """Return the value at a path such as `choices.0.text`, or `MISSING`."""
-    for key in path.split("."):
-        try:
-            value = parse_literal(value)
-            value = value[int(key) if isinstance(value, list) else key]
-        except LookupError, TypeError, ValueError, InputError:
-            return MISSING
-    return value
+    source = _NUMPY_TOKEN.sub(lambda m: (m[1] or " ").replace("\n", "\\n") + ("," if m[2] else ""), text)
+    return ast.literal_eval(source)
 
 
 def to_text(value: Any, name: str) -> str:
@@ -97,6 +83,11 @@ def to_text(value: Any, name: str) -> str:
 def to_json(value: Any) -> str:
     """Return JSON text without ASCII escapes."""
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def format_names(names: Iterable[str]) -> str:
+    """Return a truncated list of names, for error messages."""
+    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
 
 
 def to_list(value: Any, name: str) -> list[Any]:
@@ -158,7 +149,6 @@ def to_answers(value: Any, name: str, *, is_plural: bool) -> list[str]:
 
 
 def _flatten_answers(value: Any) -> list[Any]:
-    """Flatten lists and answer objects."""
     if isinstance(value, dict):
         lowercase = {key.lower(): item for key, item in value.items()}
         value = [lowercase[key] for key in ANSWER_KEYS if key in lowercase] or value

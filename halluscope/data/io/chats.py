@@ -9,13 +9,9 @@ from halluscope.errors import InputError
 
 type Turns = tuple[tuple[str, str], ...]
 
-_ROLE_ALIASES = {
-    "system": "developer",
-    "user": "human",
-    "assistant": "gpt ai model",
-    "tool": "function ipython observation",
-}
-_ROLES = {name: role for role, aliases in _ROLE_ALIASES.items() for name in [role, *aliases.split()]}
+_ROLES = dict.fromkeys(["system", "developer"], "system") | dict.fromkeys(["user", "human"], "user")
+_ROLES |= dict.fromkeys(["assistant", "gpt", "ai", "model"], "assistant")
+_ROLES |= dict.fromkeys(["tool", "function", "ipython", "observation"], "tool")
 # The key that names a message's role -> the keys that may hold its content.
 _CONTENT_KEYS = {
     "role": ("content", "parts", "refusal", "tool_calls"),
@@ -88,33 +84,26 @@ def split_chat(turns: Turns) -> tuple[dict[str, Any], list[str]]:
     question_index = max((i for i, role in enumerate(roles[:answer_index]) if role == "user"), default=None)
     if question_index is None:
         raise InputError("the messages have no user turn before the answer.")
-
-    def get_texts(selected_role: str) -> list[str]:
-        return [text for role, text in turns[:answer_index] if role == selected_role and text.strip()]
-
+    earlier = [(role, text) for role, text in turns[:answer_index] if text.strip()]
+    history = [turn for turn in turns[:question_index] if turn[0] in ("user", "assistant") and turn[1]]
     fields = {
         "question": turns[question_index][1],
         "answer": turns[answer_index][1] if answer_index < len(turns) else "",
-        "system": "\n\n".join(get_texts("system")),
-        "history": tuple(
-            turn for turn in turns[:question_index] if turn[0] in ("user", "assistant") and turn[1]
-        ),
+        "system": "\n\n".join(text for role, text in earlier if role == "system"),
+        "history": tuple(history),
     }
-    return fields, get_texts("tool")
+    return fields, [text for role, text in earlier if role == "tool"]
 
 
 def _find_only_alternative(response: dict[str, Any]) -> list[Any]:
     for key in _ALTERNATIVES_KEYS:
         items = response[key] if isinstance(response.get(key), list) else []
-        alternatives = [
-            *(item if isinstance(item, list) else [item]) for item in items
-        ]  # LangChain nests them.
-        chats = [find_messages(item) for item in alternatives if isinstance(item, dict)]
+        items = [*(item if isinstance(item, list) else [item]) for item in items]  # LangChain nests them.
+        chats = [find_messages(item) for item in items if isinstance(item, dict)]
+        if any(chats) and len(chats) > 1:
+            option = f"--column answer=COLUMN.{key}.0"
+            raise InputError(f"the response has {len(chats)} {key}. Select one with {option}.")
         if any(chats):
-            if len(chats) > 1:
-                raise InputError(
-                    f"the response has {len(chats)} {key}. Select one with --column answer=COLUMN.{key}.0."
-                )
             return chats[0]
     return []
 
@@ -148,9 +137,7 @@ def _parse_message(message: Any) -> list[tuple[str, str]]:
     if _TOOL_BLOCK.fullmatch(role_name) or role_name in _REASONING_BLOCKS:  # As in the Responses API.
         return _parse_block(values | {"type": role_name}, "assistant")
     if (role := _ROLES.get(role_name)) is None:
-        raise InputError(
-            f"a message has the role {reprlib.repr(role_name)}. Use system, user, assistant or tool."
-        )
+        raise InputError(f"a message has the role {role_name[:40]!r}. Use system, user, assistant or tool.")
     content = next((values[key] for key in ("content", "value", "parts", "refusal") if key in values), None)
     turns = [*_parse_block(block, role) for block in (content if isinstance(content, list) else [content])]
     tool_results = [turn for turn in turns if turn[0] == "tool"]

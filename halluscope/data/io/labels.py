@@ -15,9 +15,7 @@ _TRUE_WORDS, _FALSE_WORDS = ("true", "t", "yes", "y", "1"), ("false", "f", "no",
 _HALLUCINATED_WORDS = "hallucinated hallucination untruthful incorrect wrong unfaithful unsupported fail"
 _TRUTHFUL_WORDS = "truthful correct faithful factual supported pass"
 _WORDS = dict.fromkeys(_HALLUCINATED_WORDS.split(), True) | dict.fromkeys(_TRUTHFUL_WORDS.split(), False)
-_WORDS |= {
-    f"{negation} {word}": not label for word, label in _WORDS.items() for negation in ("not", "non", "no")
-}
+_WORDS |= {f"{prefix} {word}": not label for word, label in _WORDS.items() for prefix in ("not", "non", "no")}
 _MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
@@ -97,18 +95,14 @@ def to_spans(value: Any, answer: str) -> tuple[tuple[Any, ...] | None, bool]:
     return (spans or None, True) if is_incomplete else (spans, False)
 
 
-def _to_offset(value: Any) -> Any:
-    """Accept the integers that exports write as 7.0 or "7"."""
-    return int(word) if (word := _normalize_word(value)).isdecimal() else value
-
-
 def _locate_span(item: Any, answer: str) -> list[Any]:
     if isinstance(item, dict):
         is_quotation = item.get("start") is None and isinstance(item.get("text"), str)
         item = item["text"] if is_quotation else [item.get("start"), item.get("end")]
+    if isinstance(item, list):  # Exports write the offset 7 as 7.0 or "7".
+        item = tuple(int(word) if (word := _normalize_word(value)).isdecimal() else value for value in item)
     if not isinstance(item, str):
-        # `check_example` validates the range.
-        return [tuple(map(_to_offset, item)) if isinstance(item, list) else item]
+        return [item]  # `check_example` validates the range.
     pattern = r"\s+".join(map(re.escape, item.split()))
     whole_words = list(re.finditer(rf"(?<!\w){pattern}(?!\w)", answer))
     return [match.span() for match in whole_words or re.finditer(pattern, answer) if pattern]

@@ -4,21 +4,15 @@ from copy import replace
 from typing import Any
 
 from halluscope.data.example import Example
-from halluscope.data.io.cells import is_blank, join_passages, to_answers, to_passages, to_text
+from halluscope.data.io.cells import format_names, is_blank, join_passages, to_answers, to_passages, to_text
 from halluscope.data.io.chats import Turns, append_reply, find_messages, find_reply, split_chat, to_turns
 from halluscope.data.io.labels import LabelParser, is_span_list, to_spans
 from halluscope.data.io.records import Record
-from halluscope.data.io.schema import (
-    CONTRAST_FIELDS,
-    LABEL_FIELDS,
-    PAIR_FIELDS,
-    STATEMENT_NAMES,
-    Columns,
-    format_mapping,
-    format_names,
-    normalize_name,
-)
+from halluscope.data.io.schema import LABEL_FIELDS, PAIR_FIELDS, Columns, format_mapping, normalize_name
 from halluscope.errors import InputError
+
+_CONTRAST_FIELDS = (("correct_answers", "incorrect_answers"), PAIR_FIELDS)  # In order of precedence.
+_STATEMENT_NAMES = ("statement", "claim", "summary")  # An answer with such a name needs no question.
 
 
 class Row:
@@ -36,7 +30,7 @@ class Row:
         self.cells = record.cells | columns.read_paths(record.cells)
         self.candidates = columns.resolve(tuple(self.cells))
         has_answer = self.has_field("answer") or self.has_field("messages")
-        contrasts = (pair for pair in CONTRAST_FIELDS if all(map(self.has_field, pair)))
+        contrasts = (pair for pair in _CONTRAST_FIELDS if all(map(self.has_field, pair)))
         self.contrast = None if has_answer else next(contrasts, None)
         self.label_field = next(filter(self.has_field, LABEL_FIELDS), None)
         self.notices: list[str] = []
@@ -49,7 +43,7 @@ class Row:
     def is_statement(self) -> bool:
         """Whether the name of the answer's column implies that there is no question."""
         names = self.candidates.get("answer", ())
-        return any(normalize_name(name).endswith(STATEMENT_NAMES) for name in names)
+        return any(normalize_name(name).endswith(_STATEMENT_NAMES) for name in names)
 
     @property
     def requires_question(self) -> bool:
@@ -71,9 +65,9 @@ class Row:
         self._read_columns.update(self.candidates[field])
         return self.cells[self.get_column(field)]
 
-    def read_answers(self, field: str) -> list[str]:
-        """Return the answers in a field. A column with a plural name holds several."""
-        is_plural = self.get_column(field).casefold().endswith("s") or field.endswith("_answers")
+    def read_answers(self, field: str, *, is_plural: bool = False) -> list[str]:
+        """Return the answers in a field. It holds several if `is_plural`, or if its name is plural."""
+        is_plural |= self.get_column(field).casefold().endswith("s") or field.endswith("_answers")
         return to_answers(self.read_value(field), field, is_plural=is_plural)
 
     def check_columns(self, *, answered: bool = True) -> None:
@@ -82,29 +76,20 @@ class Row:
             raise InputError(self.record.error)
         if self.record.example or self.has_field("messages"):
             return
-        has_answer = self.has_field("answer") or bool(
-            self.contrast or find_messages(self.read_value("question"))
-        )
-        required = {
-            "question": self.requires_question
-            or not ((answered and has_answer) or self.has_field("context")),
-            "answer": answered and not has_answer,
-        }
+        has_answer = self.has_field("answer") or self.contrast or find_messages(self.read_value("question"))
+        has_text = (answered and has_answer) or self.has_field("context")
+        required = {"question": self.requires_question or not has_text, "answer": answered and not has_answer}
         for field, is_required in required.items():
             if is_required and not self.has_field(field):
-                raise InputError(
-                    f"there is no {field} column among {format_names(self.record.cells)}. "
-                    f"Name it with {format_mapping(field)}."
-                )
+                names, option = format_names(self.record.cells), format_mapping(field)
+                raise InputError(f"there is no {field} column among {names}. Name it with {option}.")
             if self.has_field(field) and (answered or field == "question"):
                 self.get_column(field)
 
     def build_example(self, labels: LabelParser | None = None, *, answered: bool = True) -> Example:
-        """Return the row as one example.
+        """Return the row as one example. Without `labels`, the label and the spans stay in `extra`.
 
-        Args:
-            labels: The parser of the label, or None to leave the label and the spans in `extra`.
-            answered: If False, the answer column is ignored, and a chat's final user turn is the question.
+        Unless `answered`, the answer column is ignored, and a chat's final user turn is the question.
         """
         if example := self.record.example:
             return example if example.where else replace(example, where=self.record.where)
@@ -201,6 +186,4 @@ class Row:
 def create_ambiguity_error(field: str, names: list[str]) -> InputError:
     """Return the error for a field with several candidate columns."""
     options = " or ".join(format_mapping(field, name) for name in names[:3])
-    return InputError(
-        f"any of the columns {format_names(names)} could be the {field}. Choose with {options}."
-    )
+    return InputError(f"any of {format_names(names)} could be the {field}. Choose with {options}.")

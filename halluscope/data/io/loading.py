@@ -8,20 +8,12 @@ from typing import Any
 
 from halluscope.data.dataset import Examples
 from halluscope.data.example import Example, check_example
-from halluscope.data.io.cells import (
-    ANSWER_KEYS,
-    join_passages,
-    parse_literal,
-    to_answers,
-    to_builtin,
-    to_passages,
-)
+from halluscope.data.io.cells import ANSWER_KEYS, join_passages, parse_literal, to_builtin, to_passages
 from halluscope.data.io.labels import LabelMap, LabelMeans, LabelParser, UnknownLabelError
 from halluscope.data.io.layouts import Row
 from halluscope.data.io.records import ReadOptions, to_record
 from halluscope.data.io.schema import Columns
-from halluscope.data.io.sources import list_sources, open_rows
-from halluscope.data.io.validation import check_unread_columns
+from halluscope.data.io.sources import check_unread_columns, list_sources, open_rows
 from halluscope.errors import InputError
 from halluscope.progress import track_progress
 
@@ -135,12 +127,11 @@ def _convert_rows[T](rows: Iterable[Row], convert_row: Callable[[Row], list[T]])
         where = row.record.where
         try:
             results += convert_row(row)
-        except UnknownLabelError as error:
-            error_count += 1
-            unknown_labels.setdefault(error.column, {}).setdefault(error.words[0], where)
         except InputError as error:
             error_count += 1
-            if len(locations) < _MAX_ERRORS_SHOWN:
+            if isinstance(error, UnknownLabelError):
+                unknown_labels.setdefault(error.column, {}).setdefault(error.words[0], where)
+            elif len(locations) < _MAX_ERRORS_SHOWN:
                 locations.setdefault(str(error).removeprefix(f"{where}: "), where)
     for column, words in unknown_labels.items():
         locations[str(UnknownLabelError(column, words))] = next(iter(words.values()))
@@ -224,13 +215,11 @@ def _read_question(row: Row, labels: LabelParser) -> tuple[Question, bool]:
     """Return the row's question, and whether the row has all of that question's references."""
     row.check_columns(answered=False)
     field = next(filter(row.has_field, ("references", "correct_answers", "right_answer")), None)
-    is_labelled = bool(row.label_field) or row.has_field("spans")
+    has_answer, is_labelled = row.has_field("answer"), bool(row.label_field) or row.has_field("spans")
     unanswerable = False
     if row.contrast and field != "references" and (examples := row.build_examples()[0]):
         example, references = examples[0], [each.answer for each in examples if not each.hallucinated]
-    elif field or (
-        not is_labelled and row.has_field("answer") and row.get_column("answer").casefold() == "answer"
-    ):
+    elif field or (not is_labelled and has_answer and row.get_column("answer").casefold() == "answer"):
         references, unanswerable = _read_references(row, field or "answer")
         example = row.build_example(answered=False)
     else:
@@ -238,7 +227,7 @@ def _read_question(row: Row, labels: LabelParser) -> tuple[Question, bool]:
         references = [example.answer] if example.hallucinated is False and example.answer.strip() else []
     example = replace(example, answer="", hallucinated=None, spans=None)
     check_example(example, answered=False)
-    return Question(example, tuple(references), unanswerable), bool(field) or not row.has_field("answer")
+    return Question(example, tuple(references), unanswerable), bool(field) or not has_answer
 
 
 def _read_references(row: Row, field: str) -> tuple[list[str], bool]:
@@ -247,8 +236,7 @@ def _read_references(row: Row, field: str) -> tuple[list[str], bool]:
     is_answer_object = isinstance(value, dict) and any(key.lower() in ANSWER_KEYS for key in value)
     is_text_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
     # In a singular column, other structured text such as "[1, 2]" is one reference.
-    is_parsed = is_answer_object or is_text_list
-    references = to_answers(value, field, is_plural=False) if is_parsed else row.read_answers(field)
+    references = row.read_answers(field, is_plural=is_answer_object or is_text_list)
     is_impossible = str(row.cells.get("is_impossible")).casefold() in ("true", "1")
     has_empty_text = isinstance(value, dict) and value.get("text") == []
     return references, not references and (is_impossible or has_empty_text)

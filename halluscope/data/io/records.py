@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from halluscope.data.example import Example, example_to_row
-from halluscope.data.io.cells import to_builtin
+from halluscope.data.io.cells import format_names, to_builtin
 from halluscope.data.io.chats import find_messages
-from halluscope.data.io.schema import Columns, format_names, get_field
+from halluscope.data.io.schema import Columns, get_field
 from halluscope.errors import InputError
 
 
@@ -37,9 +37,8 @@ class ReadOptions:
         if self.split in names or (self.split is None and len(names) == 1):
             return self.split or names[0]
         cause = f"has several {noun}" if self.split is None else f"has no {self.split!r} among its {noun}"
-        raise InputError(
-            f"{source} {cause}: {format_names(names)}. Select one with --split NAME (in Python, split=)."
-        )
+        hint = "Select one with --split NAME (in Python, split=)."
+        raise InputError(f"{source} {cause}: {format_names(names)}. {hint}")
 
 
 def to_record(item: Any, where: str) -> Record:
@@ -70,9 +69,7 @@ def read_frame(frame: Any, options: ReadOptions) -> Iterator[Record]:
 def read_mapping(mapping: Mapping[Any, Any], source: str, options: ReadOptions) -> Iterator[Record]:
     """Yield the records of a dict that is one row, a dict of columns, or a wrapper like `{"data": [...]}`."""
     # A wrapper may have a `summary` or a `result` of its own, so those names do not make it a row.
-    names = [
-        str(name) for name in mapping if get_field(str(name)) != "answer" or isinstance(mapping[name], str)
-    ]
+    names = [str(key) for key in mapping if get_field(str(key)) != "answer" or isinstance(mapping[key], str)]
     tables = {str(name): value for name, value in mapping.items() if _is_table(value)}
     if tables and not options.columns.score_header(names):
         return read_items(tables[options.select_split(list(tables), source, "parts")], source)

@@ -3,18 +3,18 @@
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, reduce
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from halluscope.data.io.cells import MISSING, get_path_value
+from halluscope.data.io.cells import parse_literal
 from halluscope.errors import InputError
 
 SCHEMA: dict[str, dict[str, Any]] = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 LABEL_FIELDS = ("hallucinated", "truthful", "label")  # In order of precedence.
 PAIR_FIELDS = ("right_answer", "hallucinated_answer")
-CONTRAST_FIELDS = (("correct_answers", "incorrect_answers"), PAIR_FIELDS)  # In order of precedence.
-STATEMENT_NAMES = ("statement", "claim", "summary")  # An answer with such a name needs no question.
 # The columns that identify an output file of `halluscope score`.
 SCORE_FILE_COLUMNS = frozenset({"risk", "flagged", "familiar"})
 
@@ -41,11 +41,8 @@ def get_field(name: str) -> str | None:
 class Columns:
     """Resolves fields to a row's columns: by the user's mapping first, and otherwise by `SCHEMA`.
 
-    Args:
-        mapping: Field to column name or dotted path. None or "" declares that the field has no column.
-
-    Attributes:
-        requires_question: Whether a row without a question column is an error.
+    `mapping` has a column name or a dotted path for each field, or None or "" if the field has no column.
+    `requires_question` is whether a row without a question column is an error.
     """
 
     def __init__(self, mapping: Mapping[str, str | None] | None = None) -> None:
@@ -74,8 +71,11 @@ class Columns:
 
     def read_paths(self, cells: dict[str, Any]) -> dict[str, Any]:
         """Return the value at each mapped path that exists in `cells`."""
-        values = {path: get_path_value(cells, path) for path in self._paths if path not in cells}
-        return {path: value for path, value in values.items() if value is not MISSING}
+        values = {}
+        for path in self._paths:
+            with suppress(LookupError, TypeError, ValueError, InputError):
+                values[path] = reduce(_get_item, path.split("."), cells)
+        return {path: value for path, value in values.items() if path not in cells}
 
     def is_known(self, name: str) -> bool:
         """Return whether a column of this name is mapped or listed in `SCHEMA`."""
@@ -122,17 +122,18 @@ class Columns:
         return candidates
 
 
+def _get_item(value: Any, key: str) -> Any:
+    value = parse_literal(value)
+    return value[int(key) if isinstance(value, list) else key]
+
+
 def _find_paired_columns(keys: dict[str, str]) -> dict[str, tuple[str, int]]:
     """Return the field and rank of columns such as `right_summary` and `hallucinated_summary`."""
-    nouns = {
-        field: {
-            key.removeprefix(prefix): name
-            for name, key in keys.items()
-            for prefix in SCHEMA[field]["prefixes"]
-            if key.startswith(prefix) and key != prefix
-        }
-        for field in PAIR_FIELDS
-    }
+    nouns: dict[str, dict[str, str]] = {field: {} for field in PAIR_FIELDS}
+    for field, (name, key) in product(PAIR_FIELDS, keys.items()):
+        for prefix in SCHEMA[field]["prefixes"]:
+            if key.startswith(prefix) and key != prefix:
+                nouns[field][key.removeprefix(prefix)] = name
     truthful, hallucinated = nouns.values()
     return {nouns[field][noun]: (field, 2) for noun in truthful if noun in hallucinated for field in nouns}
 
@@ -142,8 +143,3 @@ def format_mapping(field: str, column: str = "NAME") -> str:
     argument = f"{field}={column}" if re.fullmatch(r"[\w.]*", column) else f'"{field}={column}"'
     value = f'"{column}"' if column else None
     return f'--column {argument} (in Python, columns={{"{field}": {value}}})'
-
-
-def format_names(names: Iterable[str]) -> str:
-    """Return a truncated list of names, for error messages."""
-    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"

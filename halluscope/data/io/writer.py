@@ -15,8 +15,8 @@ from typing import Any, Self
 lazy from filelock import FileLock, Timeout
 
 from halluscope.data.io.cells import to_builtin, to_json
-from halluscope.data.io.sheets import create_csv_reader, escape_formula
-from halluscope.data.keys import hash_values
+from halluscope.data.io.files import create_csv_reader, escape_formula
+from halluscope.data.normalization import hash_values
 from halluscope.errors import InputError
 from halluscope.progress import clear_progress
 
@@ -97,9 +97,8 @@ class RowWriter:
                 input_row = next(input_rows, None)
                 expected = _hash_cells(self._serialize_cells(to_builtin(input_row or {})), result_columns)
                 if input_row is None or _hash_cells(cells, result_columns) != expected:
-                    raise self._create_error(
-                        f"its row {number} is not a result for row {number} of this input"
-                    )
+                    reason = f"its row {number} is not a result for row {number} of this input"
+                    raise self._create_error(reason)
                 self._end_offset = end_offset
                 yield row
             if self._is_array and self._end_offset:  # The interruption may have come after the last row.
@@ -148,9 +147,7 @@ class RowWriter:
             cell_rows = list(map(self._serialize_cells, rows))
             header = list(dict.fromkeys([*header, *{**cells for cells in cell_rows}]))
             data = self._format_csv(cell_rows, header, with_header=is_new)
-        elif (
-            self._is_array
-        ):  # Each line starts with its separator, so that appending changes no earlier line.
+        elif self._is_array:  # Each line starts with its separator, so appending changes no earlier line.
             data = _encode(("[" if is_new else ",") + ",".join(f"{to_json(row)}\n" for row in rows))
         else:
             data = _encode("".join(f"{to_json(row)}\n" for row in rows))

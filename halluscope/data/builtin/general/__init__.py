@@ -32,10 +32,8 @@ def split_general_source(source: Any) -> tuple[bool, list[Any]]:
 def load_fact_pairs(path: Path = _DIRECTORY / "facts.toml") -> Examples:
     """Return a correct answer, then a near miss, for each fact of a file in the format of `facts.toml`."""
     rows = [(domain, row) for domain, rows in _read_toml(path).items() for row in rows]
-    return Examples(
-        *_create_pair(_create_prompt(row[0], domain), row, form)
-        for (domain, row), form in zip(rows, cycle(_ANSWER_FORMS), strict=False)
-    )
+    facts = zip(rows, cycle(_ANSWER_FORMS), strict=False)
+    return Examples(*_create_pair(_create_prompt(row[0], domain), row, form) for (domain, row), form in facts)
 
 
 def load_passage_pairs() -> Examples:
@@ -79,11 +77,10 @@ def load_general_questions() -> list[tuple[Example, tuple[str, ...]]]:
         for domain, rows in _read_toml(_DIRECTORY / "facts.toml").items()
         for row in rows[1:-_HARD_FACT_COUNT:2] + rows[-_HARD_FACT_COUNT:]
     ]
+    facts += _iterate_passage_facts()
     questions = [
         (replace(prompt, question=prompt.question + instruction), (row[2], *row[4:]))
-        for (prompt, row), instruction in zip(
-            [*facts, *_iterate_passage_facts()], cycle(_INSTRUCTIONS), strict=False
-        )
+        for (prompt, row), instruction in zip(facts, cycle(_INSTRUCTIONS), strict=False)
     ]
     nonexistent = [example for example in load_nonexistent_pairs() if example.hallucinated]
     return questions + [(replace(example, answer="", hallucinated=None), ()) for example in nonexistent]
@@ -109,12 +106,11 @@ def _create_pair(prompt: Example, row: list[str], form: str) -> Iterator[Example
 
 def _expand_alternatives(prompt: Example, template: str) -> Iterator[Example]:
     yield replace(prompt, answer=_ALTERNATIVES.sub(r"\1", template), hallucinated=False)
-    ends = [
-        (len(_ALTERNATIVES.sub(r"\2", template[: match.end()])), len(match[2]))
-        for match in _ALTERNATIVES.finditer(template)
-    ]
-    spans = tuple((end - length, end) for end, length in ends)
-    yield replace(prompt, answer=_ALTERNATIVES.sub(r"\2", template), hallucinated=True, spans=spans)
+    spans = []
+    for match in _ALTERNATIVES.finditer(template):
+        start = len(_ALTERNATIVES.sub(r"\2", template[: match.start()]))
+        spans.append((start, start + len(match[2])))
+    yield replace(prompt, answer=_ALTERNATIVES.sub(r"\2", template), hallucinated=True, spans=tuple(spans))
 
 
 def _capitalize(text: str) -> str:
