@@ -1,4 +1,4 @@
-"""The part of an answer that can be wrong: its text without thoughts, refusals and courtesies."""
+"""The part of an answer that can be wrong: its text without thoughts, refusals, courtesies and markup."""
 
 import re
 from collections.abc import Iterator
@@ -6,13 +6,27 @@ from dataclasses import dataclass
 from itertools import batched, chain
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from halluscope.data.sentence_kinds import SentenceKind, classify_sentence
 from halluscope.data.sentences import Ranges, find_sentences, find_thoughts
 
 # These open an answer as a courtesy, but as the whole answer they mean "yes".
 _AFFIRMATION = re.compile(r"\W*+(?:sure|certainly|absolutely|of course)\W*", re.IGNORECASE)
+
+_CODE = re.compile(r"(`{3,9}|~~~)(?s:.*?)(?:\1|\Z)|``.*?``|`[^`\n]*+`")
+_OPENING, _CLOSING = r"""(?<![^\s(\["'“‘—])""", r"(?<![\s(/])"  # What precedes an emphasis marker.
+_CITATIONS = r"\[\^?[1-9]\d{0,2}\](?:,? ?\[\^?[1-9]\d{0,2}\])*+"
+# After these, a bracket is a value or a noun of the sentence, as in "It is [1]" and "according to [1]".
+_VALUE_CUE = r"[=:]\**|\b(?i:is|are|was|were|be|(?:return|equal|print|output|give)s|to|in|of|from|by|and|or)"
+_MARKUP_PATTERNS = [  # Each capturing group is markup.
+    rf"{_OPENING}(\*\*\*?)(?![\s*])(?:[^*\n]|\*(?!\*))++{_CLOSING}(\1)(?![\w*(])",
+    rf"{_OPENING}(\*)(?![\s*).,/])[^*\n]++{_CLOSING}(\*)(?![\w*(])",
+    rf"{_OPENING}(__)(?![\s_]|[a-z][a-z\d_]{{1,30}}__)(?:[^_\n]|_(?!_))++{_CLOSING}(__)(?![\w(])",
+    r"(?m)^([ \t]*+(?:[*•]|#{1,6}|-(?! +\.?\d))[ \t]++)(?=.*[\w`])",
+    rf"(?:{_VALUE_CUE}) ?{_CITATIONS}|((?:(?<=[\w.,;!?)%\"”`]) |(?<=\S\*) |(?<=[.,;!?])|(?<=[^\s*]\*\*))"
+    rf"{_CITATIONS})(?![\w(\]])|{_CITATIONS}",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,28 +79,30 @@ def segment_answer(answer: str) -> Segmentation:
 
 
 def extract_claims(answer: str) -> Claims:
-    """Remove the thoughts, refusals and courtesies of `answer`. Without any, the text is unchanged."""
+    """Remove the thoughts, refusals, courtesies and markup of `answer`. Other text is unchanged."""
     segmentation = segment_answer(answer)
+    plain_indices = np.flatnonzero(~_find_markup(answer, segmentation.thoughts))
+    plain = "".join(answer[index] for index in plain_indices.tolist())
     is_claim = np.array([kind == "claim" for kind in segmentation.kinds], dtype=bool)
-    removed = sorted(segmentation.sentences[~is_claim].tolist() + segmentation.thoughts.tolist())
-    if not removed:
-        return Claims(answer, np.arange(len(answer)), segmentation)
+    removed = plain_indices.searchsorted(np.r_[segmentation.sentences[~is_claim], segmentation.thoughts])
+    if not len(removed):
+        return Claims(plain, plain_indices, segmentation)
     text, indices, gaps = [], [], []
-    for start, end in _invert_ranges(removed, len(answer)):
-        part = answer[start:end]
+    for start, end in _invert_ranges(sorted(removed.tolist()), len(plain)):
+        part = plain[start:end]
         if not any(map(str.isalnum, part)):
             gaps.append(part)
             continue
         first, last = end - len(part.lstrip()), start + len(part.rstrip())
         if text:  # One separator replaces the removed text, and keeps a line or paragraph break.
-            line_breaks = max(gap.count("\n") for gap in [*gaps, answer[start:first]])
+            line_breaks = max(gap.count("\n") for gap in [*gaps, plain[start:first]])
             separator = "\n" * min(line_breaks, 2) or " "
             text.append(separator)
             indices.append(range(first - len(separator), first))
-        text.append(answer[first:last])
+        text.append(plain[first:last])
         indices.append(range(first, last))
-        gaps = [answer[last:end]]
-    return Claims("".join(text), np.fromiter(chain(*indices), dtype=np.int64), segmentation)
+        gaps = [plain[last:end]]
+    return Claims("".join(text), plain_indices[np.fromiter(chain(*indices), dtype=np.int64)], segmentation)
 
 
 def is_refusal(text: str) -> bool:
@@ -95,6 +111,17 @@ def is_refusal(text: str) -> bool:
     A hedged claim such as "I'm not sure, but it may be Sydney" is not a refusal: it can be wrong.
     """
     return segment_answer(text).is_refusal
+
+
+def _find_markup(answer: str, thoughts: Ranges) -> Bool[np.ndarray, " character"]:
+    """Mark emphasis markers, bullets, heading marks and citations, outside code and `thoughts`."""
+    is_markup = np.zeros(len(answer), dtype=bool)
+    for start, end in _invert_ranges(thoughts.tolist(), len(answer)):
+        masked = _CODE.sub(lambda match: "`" * len(match[0]), answer[start:end])
+        for match in (*re.finditer(pattern, masked) for pattern in _MARKUP_PATTERNS):
+            for group in range(1, (match.lastindex or 0) + 1):
+                is_markup[start + match.start(group) : start + match.end(group)] = True
+    return is_markup
 
 
 def _invert_ranges(ranges: list[tuple[int, int]], length: int) -> Iterator[tuple[int, ...]]:

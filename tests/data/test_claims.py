@@ -72,7 +72,7 @@ def test_an_answer_without_a_refusal_sentence_is_not_a_refusal(text):
     [
         ("Hello! It is Oslo. Let me know.", "It is Oslo."),
         ("Of course! 😊 It is Oslo.\n\nHope that helps! 😊", "It is Oslo."),
-        ("**Great question!** **It is Oslo.**", "**It is Oslo.**"),
+        ("**Great question!** **It is Oslo.**", "It is Oslo."),
         ("It is Oslo. Sorry for the wait!\n\nIt is cold.", "It is Oslo.\n\nIt is cold."),
         ("<think>I don't know</think>Oslo", "Oslo"),
         ("\n<think>\nIs it ```Bergen?\n</think>\n\nIt is Oslo.", "It is Oslo."),
@@ -107,6 +107,51 @@ def test_a_quoted_tag_hides_nothing(answer):
     assert extract_claims(answer).text == answer
 
 
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("The fee is **$45** [1].", "The fee is $45."),
+        ("The fee is **$45**[1].", "The fee is $45."),
+        ("It is *Oslo*, in __Norway__, by ***Ida Lund***.", "It is Oslo, in Norway, by Ida Lund."),
+        ("**Ida wrote *Emma* first.**", "Ida wrote Emma first."),
+        ("It is __x__.", "It is x."),
+        ("## Fees\n- Bus: 3\n  * Tram: 4\n• Ferry: 5", "Fees\nBus: 3\nTram: 4\nFerry: 5"),
+        ("It is Oslo.[2][3] It has a port [1], [4].", "It is Oslo. It has a port."),
+        ("It runs **`a *b* c`** first.", "It runs `a *b* c` first."),
+        ("<think>Is it ```?</think>- It is **Oslo**.", "It is Oslo."),
+        ("It is Oslo.\n\n**Sorry for the wait!**\n- It is cold.", "It is Oslo.\n\nIt is cold."),
+    ],
+)
+def test_markup_is_removed(answer, expected):
+    claims = extract_claims(answer)
+    assert claims.text == extract_claims(expected).text == expected
+    characters = zip(expected, claims.source_indices, strict=True)
+    assert all(character.isspace() or answer[index] == character for character, index in characters)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "It is 2 * 3 * 4, a*b*c, (a+b)*(c+d)*(e+f) or 2**8 + 3**2.",
+        "It calls __init__ and __init_subclass__ on snake_case_name with *args, **kwargs.",
+        "It selects count(*), sum(*) from *.txt and */*.",
+        "-5",
+        "- 5",
+        "#1 is Oslo.",
+        "It reads a[1], f(x)[2] and b[1][2].",
+        "The result is [1], [2].",
+        "It sets x = [1].",
+        "The result: [3]",
+        "The interval [0, 1] is closed, according to [2].",
+        "It runs `a **b** [1]` and ``c *d*``.",
+        "```\n# Sum\n- a **b** [1]\n```",
+        "```\n# Unclosed **fence**",
+    ],
+)
+def test_text_that_resembles_markup_is_unchanged(answer):
+    assert extract_claims(answer).text == answer
+
+
 def test_offsets_map_in_both_directions():
     answer = "<think>Hm.</think>Hello! It is Oslo. I don't know why. It is cold."
     claims = pickle.loads(pickle.dumps(extract_claims(answer)))
@@ -129,5 +174,6 @@ def test_every_claim_keeps_its_text_and_no_sentence_overlaps_a_thought(answer):
     assert len(claims.source_indices) == len(claims.text) and (np.diff(claims.source_indices) > 0).all()
     for sentence, kind in zip(segmentation.sentences, segmentation.kinds, strict=True):
         start, end = claims.map_from_answer(sentence)
-        assert claims.text[start:end].strip() == (answer[slice(*sentence)] if kind == "claim" else "")
+        expected = answer[slice(*sentence)] if kind == "claim" else ""
+        assert claims.text[start:end].replace("*", "").strip() == expected.replace("*", "").strip()
         assert all(end <= sentence[0] or sentence[1] <= start for start, end in segmentation.thoughts)
