@@ -24,14 +24,7 @@ _line_handler: ContextVar[Callable[[str], None] | None] = ContextVar("line_handl
 def track_progress(
     items: Iterable[Any] | None = None, *, name: str, total: int | None = None, unit: str = "step"
 ) -> tqdm:
-    """Return a progress bar, to iterate over or to advance with `update`.
-
-    Args:
-        items: The iterable to wrap.
-        name: The label of the bar.
-        total: The item count, if `items` has no length.
-        unit: The name of one item.
-    """
+    """Return a bar labelled `name`, to iterate over `items` or to advance with `update` up to `total`."""
     return ProgressBar(items, desc=name, total=total, unit=unit)
 
 
@@ -79,9 +72,8 @@ class ProgressBar(tqdm):
             "delay": _DELAY_SECONDS,
             "leave": False,
         }
-        super().__init__(
-            *args, **{"miniters": 0, "smoothing": 0, "ncols": min(columns - 1, 100), "nrows": rows} | options
-        )
+        defaults = {"miniters": 0, "smoothing": 0, "ncols": min(columns - 1, 100), "nrows": rows}
+        super().__init__(*args, **defaults | options)
         _bars.add(self)
 
 

@@ -16,8 +16,7 @@ from halluscope.causal.preference import PairedAnswers
 from halluscope.data import Examples
 from halluscope.errors import InputError
 from halluscope.model import Feature, Intervention, Mean, Signal
-from halluscope.model.hooks import HOOK_NAMES, Hook
-from halluscope.model.interventions import create_steering
+from halluscope.model.hooks import HOOK_NAMES, Hook, create_steering
 from halluscope.plots import TableResult
 from halluscope.sae.dictionary import Dictionary, NamedHook
 

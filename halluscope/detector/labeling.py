@@ -11,8 +11,7 @@ from halluscope.data.consistency import Equivalence, compute_disagreement, share
 from halluscope.detector.training import get_training_features
 from halluscope.errors import InputError
 from halluscope.model import Feature, HookedModel, to_hooked_model
-from halluscope.model.decoding import DecodingState
-from halluscope.model.generation import generate_states
+from halluscope.model.generation import DecodingState, generate_states
 from halluscope.model.sampling import Sampler
 from halluscope.probes import EntityProbe, resolve_probes
 

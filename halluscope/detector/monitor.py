@@ -20,7 +20,7 @@ from halluscope.detector.result import Result, create_result
 from halluscope.detector.scoring import compute_result
 from halluscope.errors import InputError
 from halluscope.model import Tokens
-from halluscope.model.decoding import BatchDecoder, DecodingState
+from halluscope.model.generation import BatchDecoder, DecodingState
 from halluscope.model.hooks import Hook
 from halluscope.model.sampling import Sampler
 

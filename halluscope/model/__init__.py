@@ -4,9 +4,8 @@ from halluscope.model.architecture import Architecture, resolve_layers
 from halluscope.model.engine.batching import plan_batches
 from halluscope.model.engine.features import Features
 from halluscope.model.hooked_model import DEFAULT_MODEL, HookedModel, to_hooked_model
-from halluscope.model.interventions import Intervention, Steering
-from halluscope.model.reducers import Last, Max, Mean, Reducer, Window
-from halluscope.model.signals import Feature, Signal
+from halluscope.model.hooks import Intervention, Steering
+from halluscope.model.signals import Feature, Last, Max, Mean, Reducer, Signal, Window
 from halluscope.model.tokens import Tokens
 from halluscope.model.view import View
 

@@ -34,10 +34,10 @@ class Architecture:
     @classmethod
     def from_configs(cls, hf_config: Any, lens_config: Any = None) -> Self:
         """Read a `transformers` configuration, a TransformerLens configuration, or both."""
-        config = hf_config.get_text_config() if hf_config is not None else None
+        config: Any = hf_config.get_text_config() if hf_config is not None else None
         if lens_config is None:
-            n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads  # type: ignore[union-attr]
-            d_model, n_ctx = config.hidden_size, config.max_position_embeddings  # type: ignore[union-attr]
+            n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
+            d_model, n_ctx = config.hidden_size, config.max_position_embeddings
             d_head = d_model // n_heads
         else:
             n_layers, n_heads, d_head = lens_config.n_layers, lens_config.n_heads, lens_config.d_head
@@ -48,26 +48,12 @@ class Architecture:
         # A model ignores a key that its configuration class does not declare.
         window = (settings.get("sliding_window") or None) if hasattr(type(config), "sliding_window") else None
         layer_types = settings.get("layer_types") or ["sliding_attention"] * n_layers
-        rope = settings.get("rope_parameters") or {}
-        return cls(
-            n_layers,
-            n_heads,
-            d_model,
-            d_head,
-            n_ctx,
-            attention_layers=tuple(
-                i for i, kind in enumerate(layer_types) if kind not in _RECURRENT_LAYER_TYPES
-            ),
-            sliding_layers=tuple(
-                i for i, kind in enumerate(layer_types) if window and kind == "sliding_attention"
-            ),
-            sliding_window=window,
-            rope_limit=(
-                rope.get("original_max_position_embeddings", n_ctx)
-                if rope.get("rope_type") in ("dynamic", "longrope")
-                else None
-            ),
-        )
+        attention = tuple(i for i, kind in enumerate(layer_types) if kind not in _RECURRENT_LAYER_TYPES)
+        sliding = tuple(i for i, kind in enumerate(layer_types) if window and kind == "sliding_attention")
+        rope, rope_limit = settings.get("rope_parameters") or {}, None
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            rope_limit = rope.get("original_max_position_embeddings", n_ctx)
+        return cls(n_layers, n_heads, d_model, d_head, n_ctx, attention, sliding, window, rope_limit)
 
     @property
     def lookback_layers(self) -> tuple[int, ...]:
@@ -75,9 +61,8 @@ class Architecture:
 
         Under a sliding window the lookback ratio falls to 0 as the answer grows, and so encodes length.
         """
-        return (
-            tuple(i for i in self.attention_layers if i not in self.sliding_layers) or self.attention_layers
-        )
+        full_layers = tuple(layer for layer in self.attention_layers if layer not in self.sliding_layers)
+        return full_layers or self.attention_layers
 
     def find_attention_layers(self, layers: Sequence[int]) -> list[int]:
         """Return the nearest attention layer to each of `layers`, sorted and without duplicates."""

@@ -13,22 +13,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from halluscope.model.engine.backend import Backend, Layout
-from halluscope.model.engine.batching import (
-    Indices,
-    get_pass_budget,
-    move_to_device,
-    plan_batches,
-    retry_with_half_budget,
-)
+from halluscope.model.engine.backend import TREE_LAYOUTS, Backend, Layout
+from halluscope.model.engine.batching import Indices, get_pass_budget, plan_batches, retry_with_half_budget
 from halluscope.model.engine.prefix_tree import ROOT, PrefixTree, sort_depth_first
 from halluscope.model.engine.runners import Capture, create_runner
 from halluscope.model.engine.session import Session
 from halluscope.model.hooked_model import HookedModel
-from halluscope.model.hooks import HOOK_NAMES, Hook
-from halluscope.model.signals import Signal
+from halluscope.model.hooks import HOOK_NAMES, Hooks, add_vector
+from halluscope.model.signals import Signal, group_by_intervention
 from halluscope.model.tokens import Tokens
 
+Vector = Float[Tensor, " d_model"]
 _SAVED_VALUES_PER_UNIT = 32  # what autograd keeps for a token in one layer, in multiples of d_model
 
 
@@ -58,39 +53,30 @@ class GradientBatch:
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        layout: Layout,
-        texts: Sequence[Tokens],
-        rows: list[int],
-        layers: Sequence[int],
+        self, backend: Backend, layout: Layout, texts: list[Tokens], rows: list[int], layers: Sequence[int]
     ) -> None:
         self.texts, self.rows, self.layers = texts, rows, layers
         self._backend, self._layout = backend, layout
         self._block_outputs: dict[int, Any] = {}
         self._max_texts = len(texts)  # in one pass
         self._final: Capture = ("final", backend.architecture.n_layers - 1)
-        tree, path, paths = PrefixTree(), ROOT, {}
-        self._is_tree = layout in ("fused", "masked")
+        tree, path, self._paths = PrefixTree(), ROOT, [ROOT] * len(texts)
         for index, shared_length in zip(*sort_depth_first(texts), strict=True):
-            start, text = shared_length * self._is_tree, texts[index]
-            path = paths[index] = tree.add(path[:start], text.ids.numpy()[start:], text.roles[start:])
-        self._batch, self._paths = tree.take_batch(), [paths[index] for index in range(len(texts))]
+            prefix = path[:shared_length] if layout in TREE_LAYOUTS else ROOT
+            path = self._paths[index] = tree.add_text(prefix, texts[index])
+        self._batch = tree.take_batch()
 
+    @torch.no_grad()
     def get_residual(self, layer: int) -> Float[Tensor, "row d_model"]:
         """Return the unsteered `resid_post` at the answers' tokens and at the ends of their prompts."""
-        with torch.no_grad():
-            capture = ("resid_post", layer)
-            return self._run_in_parts(lambda batch: batch._run([capture])[capture].float())
+        return self._run_in_parts(lambda batch: batch._run(("resid_post", layer)).float())
 
     def select_layer(self, layer: int) -> None:
         """Free the recorded outputs of every other layer."""
         self.layers = [layer]
         self._block_outputs = {key: output for key, output in self._block_outputs.items() if key == layer}
 
-    def compute_final_states(
-        self, layer: int, vector: Float[Tensor, " d_model"]
-    ) -> Float[Tensor, "text d_model"]:
+    def compute_final_states(self, layer: int, vector: Vector) -> Float[Tensor, "text d_model"]:
         """Return each last token's state after the final norm, with a gradient to the added vector."""
         return self._run_in_parts(lambda batch: batch._compute_final_states(layer, vector))
 
@@ -108,100 +94,75 @@ class GradientBatch:
 
         return retry_with_half_budget(run, self._max_texts)
 
-    def _compute_final_states(
-        self, layer: int, vector: Float[Tensor, " d_model"]
-    ) -> Float[Tensor, "text d_model"]:
+    def _compute_final_states(self, layer: int, vector: Vector) -> Float[Tensor, "text d_model"]:
         config = self._backend.config and self._backend.config.get_text_config()
         if getattr(config, "num_kv_shared_layers", 0):
             # Later blocks read the keys and values of earlier ones, which therefore cannot be skipped.
-            captured = self._run(
-                [self._final], [(HOOK_NAMES["resid_post"].format(layer), lambda x: x + vector.to(x))]
-            )
+            hook_name = HOOK_NAMES["resid_post"].format(layer)
+            final = self._run(self._final, [(hook_name, partial(add_vector, vector))])
         else:
             output = self._get_block_output(layer)
-            hidden, *others = output if isinstance(output, tuple) else [output]
-            steered = hidden + vector.to(hidden)
+            is_tuple = isinstance(output, tuple)
+            output = (add_vector(vector, output[0]), *output[1:]) if is_tuple else add_vector(vector, output)
             blocks = self._backend.get_blocks(self._layout)[: layer + 1]
-            with (
-                self._backend.lock,
-                _replay_output(blocks, (steered, *others) if isinstance(output, tuple) else steered),
-            ):
-                captured = self._run([self._final])
-        return captured[self._final][self._find_read_rows([path[-1:] for path in self._paths])].float().cpu()
+            with self._backend.lock, _replay_output(blocks, output):
+                final = self._run(self._final)
+        return final[self._find_read_rows([path[-1:] for path in self._paths])].float().cpu()
 
     def compute_activation_gradients(
         self, sites: Sequence[Capture], weights: Float[np.ndarray, " text"]
     ) -> ActivationGradients:
         """Differentiate Σ weight × (a text's mean log-probability per answer token), in one backward pass.
 
-        Args:
-            sites: `(kind, layer)` pairs, such as `("resid_post", 18)`.
+        Each of `sites` is a kind and a layer, such as `("resid_post", 18)`.
         """
-        activations: dict[Capture, Tensor] = {}
+        recorded: dict[Capture, Tensor] = {}
 
         def record(site: Capture, activation: Tensor) -> Tensor:
-            activations[site] = (
-                activation if activation.requires_grad else activation.detach().requires_grad_()
-            )
-            return activations[site]
+            recorded[site] = activation if activation.requires_grad else activation.detach().requires_grad_()
+            return recorded[site]
 
+        def flatten(tensors: dict[Capture, Tensor]) -> dict[Capture, Float[Tensor, "row unit"]]:
+            return {site: tensor.detach().flatten(0, 1).flatten(1) for site, tensor in tensors.items()}
+
+        edits = [(HOOK_NAMES[kind].format(layer), partial(record, (kind, layer))) for kind, layer in sites]
         with torch.enable_grad():
-            edits = [
-                (HOOK_NAMES[kind].format(layer), partial(record, (kind, layer))) for kind, layer in sites
-            ]
-            log_probs = self._compute_log_probs(self._run([self._final], edits)[self._final])
+            log_probs = self._compute_log_probs(self._run(self._final, edits))
             metric = log_probs @ torch.as_tensor(weights).to(log_probs)
-            gradients = torch.autograd.grad(metric, list(activations.values()))
+            gradients = dict(zip(recorded, torch.autograd.grad(metric, [*recorded.values()]), strict=True))
         text_rows = self._paths
-        if not self._is_tree:  # each text has a padded row of its own
+        if self._layout not in TREE_LAYOUTS:  # each text has a padded row of its own
             width = self._batch.path_lengths.max()
             text_rows = [self._batch.segments[path] * width + np.arange(len(path)) for path in self._paths]
-        return ActivationGradients(
-            text_rows,
-            log_probs.detach().cpu(),
-            {site: activation.detach().flatten(0, 1).flatten(1) for site, activation in activations.items()},
-            {
-                site: gradient.flatten(0, 1).flatten(1)
-                for site, gradient in zip(activations, gradients, strict=True)
-            },
-        )
+        return ActivationGradients(text_rows, log_probs.detach().cpu(), flatten(recorded), flatten(gradients))
 
     def _compute_log_probs(self, final: Float[Tensor, "read_row d_model"]) -> Float[Tensor, " text"]:
-        predicting = [
-            path[text.answer_start - 1 : -1] for text, path in zip(self.texts, self._paths, strict=True)
-        ]
+        targets = [text.ids[text.answer_start :] for text in self.texts]
+        predicting = [path[-len(ids) - 1 : -1] for ids, path in zip(targets, self._paths, strict=True)]
         rows, inverse = np.unique(self._find_read_rows(predicting), return_inverse=True)
-        logits = self._backend.compute_logits(
-            final[move_to_device(rows, final.device)], self._layout == "fused"
-        )
-        targets = torch.cat([text.ids[text.answer_start :] for text in self.texts]).to(logits.device)
-        token_log_probs = logits.log_softmax(-1, dtype=torch.float32)[
-            move_to_device(inverse, logits.device), targets
-        ]
-        return torch.stack([answer.mean() for answer in token_log_probs.split(list(map(len, predicting)))])
+        logits = self._backend.compute_logits(final[rows], self._layout == "fused")
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)[inverse, torch.cat(targets)]
+        return torch.stack([answer.mean() for answer in log_probs.split(list(map(len, targets)))])
 
     def _find_read_rows(self, nodes: Sequence[Indices]) -> Indices:
         return self._batch.read_rows.searchsorted(np.concatenate(nodes))
 
-    def _run(
-        self, captures: Sequence[Capture], edits: Sequence[tuple[str, Hook]] = ()
-    ) -> dict[Capture, Tensor]:
-        return create_runner(self._backend, self._layout, captures, edits).run(self._batch)
+    def _run(self, capture: Capture, edits: Hooks = ()) -> Float[Tensor, "read_row unit"]:
+        return create_runner(self._backend, self._layout, [capture], edits).run(self._batch)[capture]
 
     @torch.no_grad()
     def _get_block_output(self, layer: int) -> Any:
         def record(index: int, block: Any, inputs: Any, output: Any) -> None:
             # Some blocks also return their attention pattern, which is not worth its memory.
-            self._block_outputs[index] = (
-                (output[0], *[None] * len(output[1:])) if isinstance(output, tuple) else output
-            )
+            is_tuple = isinstance(output, tuple)
+            self._block_outputs[index] = (output[0], *[None] * len(output[1:])) if is_tuple else output
 
         if layer not in self._block_outputs:
             blocks, next_layer = self._backend.get_blocks(self._layout), max(self.layers) + 1
             with self._backend.lock, ExitStack() as stack:
                 for index in self.layers:
                     stack.enter_context(blocks[index].register_forward_hook(partial(record, index)))
-                self._run([self._final if next_layer == len(blocks) else ("resid_pre", next_layer)])
+                self._run(self._final if next_layer == len(blocks) else ("resid_pre", next_layer))
         return self._block_outputs[layer]
 
 
@@ -230,19 +191,18 @@ def build_gradient_batches(
 
 
 def compute_differentiable_signals(
-    model: HookedModel, text: Tokens, signals: Sequence[Signal], hooks: Sequence[tuple[str, Hook]]
+    model: HookedModel, text: Tokens, signals: Sequence[Signal], hooks: Hooks
 ) -> dict[Signal, Float[Tensor, "token layer unit"]]:
     """Read signals at one text's answer tokens, with gradients to whatever `hooks` add.
 
     The text runs alone and whole, so a hook may index by position. Call it inside `freeze_parameters`.
     """
     backend, values = model.backend, {}
-    for intervention in dict.fromkeys(signal.intervention for signal in signals):
-        group = [signal for signal in signals if signal.intervention == intervention]
+    for intervention, group in group_by_intervention(signals).items():
         edits = [*(intervention.hooks if intervention else ()), *hooks]
-        (layout,) = backend.select_layout([len(text.ids)], [name for name, _ in edits]).values()
+        (layout,) = backend.select_layout([len(text.ids)], edits).values()
         session = Session(backend, group, layout, edits)
-        path = session.tree.add(ROOT, text.ids.numpy(), text.roles)
+        path = session.tree.add_text(ROOT, text)
         session.run(with_gradients=True)
         prompt_ends = np.full(text.answer_length, path[text.answer_start - 1])
         for signal in group:
@@ -254,15 +214,12 @@ def compute_differentiable_signals(
 @contextmanager
 def freeze_parameters(model: HookedModel) -> Iterator[None]:
     """Enable gradients for everything but the weights, so that autograd keeps no activation for those."""
-    trainable = [weight for weight in model.backend.get_lens_parameters() if weight.requires_grad]
-    try:
-        for weight in trainable:
-            weight.requires_grad_(False)
-        with torch.enable_grad():
-            yield
-    finally:
-        for weight in trainable:
-            weight.requires_grad_(True)
+    with ExitStack() as stack, torch.enable_grad():
+        for weight in model.backend.get_lens_parameters():
+            if weight.requires_grad:
+                stack.callback(weight.requires_grad_, True)
+                weight.requires_grad_(False)
+        yield
 
 
 @contextmanager

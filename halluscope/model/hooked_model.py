@@ -11,21 +11,17 @@ import torch
 from halluscope import plots
 from halluscope.data import Example, build_example, check_example, load_examples
 from halluscope.errors import InputError
-from halluscope.model.architecture import Architecture
 from halluscope.model.engine.backend import Backend
 from halluscope.model.engine.cache import FeatureCache
-from halluscope.model.engine.extraction import extract_features
-from halluscope.model.engine.features import LOOKBACK, RESID_MEAN, Features
-from halluscope.model.engine.prefix_cache import PrefixCache
-from halluscope.model.fingerprint import WeightsDigest
-from halluscope.model.hooks import Hook
-from halluscope.model.interventions import create_steering
+from halluscope.model.engine.features import LOOKBACK, RESID_MEAN, Features, extract_features
+from halluscope.model.engine.runners import PrefixCache
+from halluscope.model.hooks import Hooks, create_steering
 from halluscope.model.loading import load_model, load_tokenizer, resolve_commit
 from halluscope.model.signals import Feature
 from halluscope.model.tokenization import PromptEncoder
 from halluscope.model.tokens import Tokens
-from halluscope.model.view import AnswerAttention, View, compute_answer_attention, compute_view
-from halluscope.model.weight_sharing import describe_mutable_state, iterate_adapter_layers
+from halluscope.model.view import AnswerAttention, Inspection, View
+from halluscope.model.weights import describe_mutable_state, iterate_adapter_layers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -84,12 +80,11 @@ class HookedModel:
         self.revision = revision
         self.cache, self.batch_tokens = cache, batch_tokens
         self.prompt_encoder = PromptEncoder(self.tokenizer, template, system)
-        self.architecture: Architecture = self._backend.architecture
+        self.architecture = self._backend.architecture
         self.n_layers, self.n_heads = self.architecture.n_layers, self.architecture.n_heads
         self.d_model = self.architecture.d_model
         self._feature_cache: tuple[tuple, FeatureCache] | None = None
         self._prefix_cache: tuple[tuple, PrefixCache] | None = None
-        self._weights_digest = WeightsDigest()
 
     @property
     def backend(self) -> Backend:
@@ -185,12 +180,13 @@ class HookedModel:
     ) -> View:
         """Return one example's whole activations and patterns in `layers`, in float32 on the CPU."""
         example = build_example(question, answer, context)
-        return compute_view(self.backend, example, self.encode_many([example])[0], layers, self.batch_tokens)
+        (text,) = self.encode_many([example])
+        return Inspection(self.backend, example, text, self.batch_tokens).read_view(layers)
 
     def inspect_attention(self, example: Example, layers: Sequence[int] | None = None) -> AnswerAttention:
         """Return only the attention to the prompt, in the rows that predict the answer."""
         (text,), (_, prefixes) = self.encode_many([example]), self.get_caches(keep=False)
-        return compute_answer_attention(self.backend, example, text, layers, self.batch_tokens, prefixes)
+        return Inspection(self.backend, example, text, self.batch_tokens, prefixes).read_attention(layers)
 
     def extract(
         self,
@@ -212,9 +208,8 @@ class HookedModel:
             self.get_weights_digest(verify=True)
         else:
             self._prefix_cache = None
-        return self.read(
-            texts, [features] if isinstance(features, Feature) else features, cache=cache, keep=keep
-        )
+        features = [features] if isinstance(features, Feature) else features
+        return self.read(texts, features, cache=cache, keep=keep)
 
     def read(
         self,
@@ -238,9 +233,7 @@ class HookedModel:
         Args:
             verify: Checksum all weights, which also detects a write to a single value through `.data`.
         """
-        backend = self.backend
-        with backend.lock:
-            return self._weights_digest.get(backend, verify)
+        return self.backend.get_weights_digest(verify)
 
     def get_caches(
         self, directory: str | Path | None = None, *, keep: bool = True
@@ -253,7 +246,7 @@ class HookedModel:
         with backend.lock:
             if backend.active_edits or backend.has_user_hooks():
                 return FeatureCache(), None
-            digest, device = self._weights_digest.get(backend, verify=False), backend.device
+            digest, device = backend.get_weights_digest(), backend.device
             if torch.is_autocast_enabled(device.type):
                 digest += f"-{torch.get_autocast_dtype(device.type)}"
             if self._prefix_cache is None or self._prefix_cache[0] != (digest, device):
@@ -278,7 +271,7 @@ class HookedModel:
         """
         return self.edit(create_steering(vector, layer, self.architecture).hooks)
 
-    def edit(self, hooks: Sequence[tuple[str, Hook]]) -> AbstractContextManager[None]:
+    def edit(self, hooks: Hooks) -> AbstractContextManager[None]:
         """Apply `(hook name, function)` pairs to this thread's forward passes, inside the `with` block.
 
         Each function must treat every position alike. Prefixes are still shared, but nothing is cached.
@@ -287,18 +280,14 @@ class HookedModel:
 
     def with_prompt_version(self, version: int) -> Self:
         """Return a model with the same weights, which builds its prompts as that version did."""
-        model = copy.copy(self)
-        model.prompt_encoder = PromptEncoder(
-            self.tokenizer, self.template, self.prompt_encoder.system, version
-        )
+        model, system = copy.copy(self), self.prompt_encoder.system
+        model.prompt_encoder = PromptEncoder(self.tokenizer, self.template, system, version)
         return model
 
     def _wrap_hf_model(self, model: Any, tokenizer: Any) -> None:
         if hasattr(model, "get_base_model"):  # a PEFT model, whose adapter layers are inside the base model
-            if model.active_peft_config.is_prompt_learning:
-                raise InputError(
-                    f"{model.active_peft_config.peft_type} adapters are not supported. Use LoRA."
-                )
+            if (config := model.active_peft_config).is_prompt_learning:
+                raise InputError(f"{config.peft_type} adapters are not supported. Use LoRA.")
             model = model.get_base_model()
         if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
             raise InputError(

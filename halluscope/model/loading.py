@@ -20,14 +20,12 @@ _MISSING_KEYS_SHOWN = 5
 
 def get_default_dtype(checkpoint_dtype: torch.dtype | None, device: torch.device) -> torch.dtype:
     """Return the checkpoint's own dtype where the hardware runs it natively, else float32."""
-    is_cuda = device.type == "cuda"
-    if checkpoint_dtype == torch.float16 and is_cuda:
+    if device.type == "cuda" and checkpoint_dtype == torch.float16:
         return torch.float16
-    has_bfloat16 = (
-        torch.cuda.is_bf16_supported(including_emulation=False)
-        if is_cuda
-        else device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    )
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if checkpoint_dtype == torch.bfloat16 and has_bfloat16 else torch.float32
 
 
@@ -62,12 +60,7 @@ def _replace_progress_bars() -> Iterator[type[ProgressBar] | None]:
 
 @show_activity("Loading the model")
 def load_model(
-    name: str,
-    dtype: str | torch.dtype | None,
-    device: Any,
-    revision: str | None,
-    device_map: Any,
-    tokenizer: Any,
+    name: str, dtype: Any, device: Any, revision: str | None, device_map: Any, tokenizer: Any
 ) -> tuple[Any, Any]:
     """Return the model, which has its adapter if `name` is a PEFT adapter, and the tokenizer."""
     if isinstance(dtype, str):
@@ -85,9 +78,8 @@ def load_model(
                 base_revision = adapter_config.get("revision")
             model = _load_weights(base_name, base_revision, dtype, device, device_map, bar_class)
             if adapter_file:
-                _reject_missing_keys(
-                    model.load_adapter(name, adapter_kwargs={"revision": revision}).missing_keys
-                )
+                report = model.load_adapter(name, adapter_kwargs={"revision": revision})
+                _reject_missing_keys(report.missing_keys)
             has_own_tokenizer = not adapter_file or _find_file(name, "tokenizer_config.json", revision)
             source, source_revision = (name, revision) if has_own_tokenizer else (base_name, base_revision)
             return model, tokenizer or load_tokenizer(source, source_revision)
@@ -135,21 +127,14 @@ def _load_weights(
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     loader: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     dtype = dtype or _select_dtype(config, device)
-    options |= {
-        "dtype": dtype,
-        "device_map": device if device_map is None else device_map,
-        "tqdm_class": bar_class,
-    }
-    model, report = loader.from_pretrained(name, output_loading_info=True, **options)
+    options |= {"dtype": dtype, "device_map": device if device_map is None else device_map}
+    model, report = loader.from_pretrained(name, output_loading_info=True, tqdm_class=bar_class, **options)
     _reject_missing_keys(report["missing_keys"])
-    return (
-        model.float() if dtype == "auto" and get_default_dtype(model.dtype, device) != model.dtype else model
-    )
+    is_emulated = dtype == "auto" and get_default_dtype(model.dtype, device) != model.dtype
+    return model.float() if is_emulated else model
 
 
 def _reject_missing_keys(keys: Any) -> None:
     if keys:
         shown = ", ".join(sorted(keys)[:_MISSING_KEYS_SHOWN])
-        raise ValueError(
-            f"The checkpoint has {len(keys)} missing keys, whose weights would be random: {shown}."
-        )
+        raise ValueError(f"The checkpoint has {len(keys)} missing keys, which would be random: {shown}.")

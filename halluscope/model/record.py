@@ -1,37 +1,42 @@
 """The record of a model that a saved detector holds, and the check against it."""
 
+import hashlib
 import os
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.linalg import norm
+
 from halluscope.data import Example
 from halluscope.errors import InputError, ModelMismatchError
-from halluscope.model.fingerprint import compute_fingerprint, find_differences, matches_format_1_samples
+from halluscope.model import weights
+from halluscope.model.engine.backend import Backend
 from halluscope.model.hooked_model import HookedModel
 from halluscope.model.loading import DTYPES, get_default_dtype, resolve_device
+from halluscope.model.signals import Feature, Mean, Signal
 from halluscope.model.tokens import Tokens
 
+_SAMPLED_UNITS = 16
+_FLOAT32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.15  # relative, on the activations of one text
+_FORMAT_1_SAMPLES = 32
 # Its ids differ under another tokenizer or template.
 _REFERENCE_INPUT = Example("Is it 4°C?", "No, it's 12.", "It is 12.")
-
-
-def compute_model_fingerprint(model: HookedModel) -> dict[str, Any]:
-    """Return JSON values by which `find_model_differences` recognizes `model` in any dtype."""
-    return compute_fingerprint(model.backend, _encode_reference_input(model))
-
-
-def find_model_differences(model: HookedModel, fingerprint: dict[str, Any] | list[float]) -> list[str]:
-    """Describe how `model` differs from the one that gave `fingerprint`, which is a list in format 1."""
-    if isinstance(fingerprint, list):
-        return [] if matches_format_1_samples(model.backend, fingerprint) else ["its weights differ"]
-    return find_differences(model.backend, _encode_reference_input(model), fingerprint)
+_MISMATCH_MESSAGES = {
+    "processing": "its weights are {}, not {}",
+    "template": "its template is {!r}, not {!r}",
+    "system": "its system prompt is {!r}, not {!r}",
+    "specimen": "its tokenizer or chat template differs",
+}
 
 
 def create_model_record(model: HookedModel, directory: Path, fingerprint: Any = None) -> dict[str, Any]:
     """Return JSON values that identify `model`, for a detector that is saved in `directory`.
 
-    Args:
-        fingerprint: The model's, if it is known. Computing it takes a forward pass.
+    Without a `fingerprint`, computing one takes a forward pass.
     """
     is_local = Path(model.name).is_absolute()
     return {
@@ -41,11 +46,8 @@ def create_model_record(model: HookedModel, directory: Path, fingerprint: Any = 
         "reloadable": model.is_reloadable,
         "dtype": str(model.dtype).removeprefix("torch."),
         "native": get_default_dtype(model.dtype, model.device) == model.dtype,
-        "template": model.template,
-        "system": model.prompt_encoder.system,
         "prompt_version": model.prompt_encoder.version,
-        "processing": "processed" if model.backend.is_processed else "raw",
-        "specimen": _encode_reference_input(model).ids.tolist(),
+        **_describe_inputs(model),
         "fingerprint": fingerprint or compute_model_fingerprint(model),
     }
 
@@ -80,23 +82,21 @@ def load_matching_model(
     return model
 
 
-def _compare_with_record(model: HookedModel, record: dict[str, Any]) -> list[str]:
-    actual = {
-        "processing": "processed" if model.backend.is_processed else "raw",
+def _describe_inputs(model: HookedModel) -> dict[str, Any]:
+    return {
         "template": model.template,
         "system": model.prompt_encoder.system,
+        "processing": "processed" if model.backend.is_processed else "raw",
+        "specimen": _encode_reference_input(model).ids.tolist(),
     }
-    messages = {
-        "processing": "its weights are {}, not {}",
-        "template": "its template is {!r}, not {!r}",
-        "system": "its system prompt is {!r}, not {!r}",
-    }
-    differences = [
-        messages[key].format(value, record[key]) for key, value in actual.items() if value != record[key]
-    ]
-    if _encode_reference_input(model).ids.tolist() != record["specimen"]:
-        differences.append("its tokenizer or chat template differs")
-    return differences or find_model_differences(model, record["fingerprint"])
+
+
+def _compare_with_record(model: HookedModel, record: dict[str, Any]) -> list[str]:
+    actual, fingerprint = _describe_inputs(model), record["fingerprint"]
+    keys = [key for key in _MISMATCH_MESSAGES if actual[key] != record[key]]
+    if keys or fingerprint is None:
+        return [_MISMATCH_MESSAGES[key].format(actual[key], record[key]) for key in keys]
+    return find_model_differences(model, fingerprint)
 
 
 def _encode_reference_input(model: HookedModel) -> Tokens:
@@ -121,3 +121,89 @@ def _locate_model(record: dict[str, Any], directory: Path) -> str | Path:
     if not path.is_dir():
         raise InputError(f"The detector's model is not at {path}. Pass its directory as model= (--model).")
     return path
+
+
+def compute_model_fingerprint(model: HookedModel) -> dict[str, Any]:
+    """Return JSON values by which `find_model_differences` recognizes `model` in any dtype."""
+    backend = model.backend
+    dtypes = [name for name, dtype in DTYPES.items() if backend.dtype in (dtype, torch.float32)]
+    return {
+        **_describe_structure(backend),
+        "checksums": {name: _checksum_weights(backend.root, DTYPES[name]) for name in dtypes},
+        "activations": _sample_activations(model).tolist(),
+    }
+
+
+def find_model_differences(model: HookedModel, expected: Any) -> list[str]:
+    """Describe how `model` differs from the one that gave the fingerprint `expected`."""
+    if isinstance(expected, list):
+        return [] if matches_format_1_samples(model.backend, expected) else ["its weights differ"]
+    backend = model.backend
+    actual, differences = _describe_structure(backend), []
+    common_keys = actual["settings"].keys() & expected["settings"].keys()
+    if keys := sorted(key for key in common_keys if actual["settings"][key] != expected["settings"][key]):
+        differences.append(f"its configuration differs in {', '.join(keys)}")
+    if actual["adapters"] != expected["adapters"]:
+        return ["its weights differ, in the active adapter", *differences]
+    # Two copies of one checkpoint are equal bit for bit at the lower of their precisions.
+    checksums = expected["checksums"]
+    comparable = [name for name in checksums if backend.dtype in (DTYPES[name], torch.float32)]
+    if comparable and actual["shapes"] == expected["shapes"]:
+        is_equal = _checksum_weights(backend.root, DTYPES[comparable[0]]) == checksums[comparable[0]]
+    else:  # the weights are laid out in another way, or both precisions have 16 bits
+        tolerance = _FLOAT32_TOLERANCE if "float32" in comparable else _HALF_TOLERANCE
+        values, reference = _sample_activations(model), np.array(expected["activations"])
+        limits = tolerance * norm(reference, axis=1)
+        is_equal = values.shape == reference.shape and np.all(norm(values - reference, axis=1) <= limits)
+    return differences if is_equal else ["its weights differ", *differences]
+
+
+def matches_format_1_samples(backend: Backend, expected: list[float]) -> bool:
+    """Compare with all that format 1 recorded: samples of some weights, in TransformerLens's layout."""
+    modules = [(backend.lens.embed, ["W_E"])]
+    modules += [(block, ["attn.W_Q", "attn.W_O", "mlp.W_out"]) for block in backend.lens.blocks]
+    samples = []
+    for module, names in modules:
+        with weights.load_offloaded(*module.modules()):
+            for name in names:
+                try:
+                    weight = attrgetter(name)(module).detach()
+                except AttributeError:  # a recurrent or mixture-of-experts block
+                    continue
+                indices = torch.arange(1, _FORMAT_1_SAMPLES + 1) * 2654435761 % weight.numel()
+                samples.append(weight[torch.unravel_index(indices, weight.shape)].float().cpu())
+    actual = torch.cat(samples)
+    return len(actual) == len(expected) and torch.allclose(
+        actual, torch.tensor(expected), rtol=2**-7, atol=1e-6
+    )
+
+
+def _describe_structure(backend: Backend) -> dict[str, Any]:
+    settings = {} if backend.config is None else backend.config.get_text_config().to_dict()
+    return {
+        "settings": weights.select_settings(settings),
+        "adapters": weights.get_adapter_scalings(backend.root),
+        "shapes": weights.hash_json([list(tensor.shape) for tensor in weights.iterate_tensors(backend.root)]),
+    }
+
+
+def _checksum_weights(root: torch.nn.Module, dtype: torch.dtype) -> str:
+    checksums = [weights.compute_checksum(tensor, dtype).hex() for tensor in weights.iterate_tensors(root)]
+    return weights.hash_json(checksums)
+
+
+def _sample_activations(model: HookedModel) -> Float[np.ndarray, "row unit"]:
+    """Random projections of a text's residual stream and logits, which no weight layout affects."""
+    backend, features = model.backend, [Feature(Signal(kind), Mean()) for kind in ("resid_post", "final")]
+    extracted = model.read([_encode_reference_input(model)], features, keep=False)
+    resid, final = (extracted[feature][0] for feature in features)
+    is_fused = set(backend.select_layout([1]).values()) == {"fused"}
+    with torch.no_grad():
+        log_probs = backend.compute_logits(final.to(backend.device, backend.dtype), is_fused).float().cpu()
+    rows = [*resid, log_probs[0] - log_probs.mean()]
+    return np.stack([_project(row.numpy()) for row in rows])
+
+
+def _project(vector: Float[np.ndarray, " unit"]) -> Float[np.ndarray, " sample"]:
+    bits = np.frombuffer(hashlib.shake_128(b"halluscope").digest(len(vector) * _SAMPLED_UNITS // 8), np.uint8)
+    return vector @ (2.0 * np.unpackbits(bits).reshape(len(vector), _SAMPLED_UNITS) - 1)

@@ -12,6 +12,8 @@ from torch import Tensor
 from halluscope.errors import InputError
 from halluscope.model.engine.batching import move_to_device
 
+Texts = Sequence[tuple[Int[Tensor, " pos"], Sequence[int]]]  # the ids of each prompt and of its answer
+
 
 class Sampler:
     """Greedy at temperature 0, and otherwise nucleus sampling.
@@ -62,17 +64,13 @@ class TokenSelector:
             config.do_sample = bool(sampler.temperature)
             if config.top_k is None:
                 config.top_k = config._get_default_generation_params()["top_k"]
-            self._warpers = model._get_logits_processor(config, prompt_length, device=device)[
-                len(self._processors) :
-            ]
+            all_processors = model._get_logits_processor(config, prompt_length, device=device)
+            self._warpers = all_processors[len(self._processors) :]
 
     def select(
-        self,
-        logits: Float[Tensor, "row vocab"],
-        bans: Int[np.ndarray, "2 ban"],
-        texts: Sequence[tuple[Int[Tensor, " pos"], Sequence[int]]],
+        self, logits: Float[Tensor, "row vocab"], bans: Int[np.ndarray, "2 ban"], texts: Texts
     ) -> list[int]:
-        """Return a token for each row. `bans` has rows and token ids, and `texts` each prompt and answer."""
+        """Return a token id for each row. `bans` has rows and token ids."""
         ids = self._pad_texts(texts) if self._processors else None
         for processor in self._processors:
             logits = processor(ids, logits)
@@ -84,14 +82,9 @@ class TokenSelector:
             logits = warper(ids, logits)
         return self._sampler.draw(logits.softmax(-1), self._top_p).tolist()
 
-    def _pad_texts(
-        self, texts: Sequence[tuple[Int[Tensor, " pos"], Sequence[int]]]
-    ) -> Int[Tensor, "row pos"]:
+    def _pad_texts(self, texts: Texts) -> Int[Tensor, "row pos"]:
         """Pad on the left with each text's first token, which no penalty then counts anew."""
-        rows = [
-            np.concatenate([prompt.numpy(), np.array(answer, dtype=np.int64)]) for prompt, answer in texts
-        ]
+        rows = [np.concatenate([prompt.numpy(), np.array(answer, np.int64)]) for prompt, answer in texts]
         width = self._prompt_length + max(len(answer) for _, answer in texts)
-        return move_to_device(
-            np.stack([np.pad(row, (width - len(row), 0), mode="edge") for row in rows]), self._device
-        )
+        padded = [np.pad(row, (width - len(row), 0), mode="edge") for row in rows]
+        return move_to_device(np.stack(padded), self._device)

@@ -14,25 +14,14 @@ from jinja2 import TemplateError
 from halluscope.errors import InputError
 from halluscope.model.tokens import CONTEXT, CUE, UNGROUNDED
 
-PROMPT_VERSION = 3  # saved detectors record it: increase it when any model's prompt changes
-PLAIN_TEMPLATE = "Q: {question}\nA: {answer}"
 THINK_START, THINK_END = "<think>", "</think>"
+PLAIN_TEMPLATE = "Q: {question}\nA: {answer}"
 _PLACEHOLDER = "\ufdd0{}\ufdd0"
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THINK_BLOCK = re.compile(rf"(?<={THINK_START}).*(?={THINK_END})", re.DOTALL)
 
 Turn = tuple[str, str]  # a role, and its text
 Part = tuple[str, int]  # a part of the prompt, and the role of its tokens
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """What precedes an answer. The texts are normalized, and special tokens in them are escaped."""
-
-    question: str
-    context: str
-    system: str
-    history: Sequence[Turn]
 
 
 @dataclass(frozen=True)
@@ -59,7 +48,7 @@ class ChatTemplate:
             has after it. 2 is the text before a finished answer, and 1 the default generation prompt.
     """
 
-    def __init__(self, tokenizer: Any, version: int = PROMPT_VERSION) -> None:
+    def __init__(self, tokenizer: Any, version: int) -> None:
         if not tokenizer.chat_template:
             raise InputError('This tokenizer has no chat template. Use template="plain".')
         self._tokenizer, self._version = tokenizer, version
@@ -76,21 +65,16 @@ class ChatTemplate:
             cue = self._apply([("user", question)], add_generation_prompt=True).rpartition(question)[2]
             if cue.rfind(THINK_START) > cue.rfind(THINK_END):  # thinking cannot be disabled, as in R1
                 self._version = min(version, 2)
-            elif (
-                version >= 3
-                and is_rendered
-                and header.startswith(cue)
-                and THINK_END not in header[len(cue) :]
-            ):
-                self._answer_header = header[len(cue) :]  # a space, or gpt-oss's final channel
+            elif version >= 3 and is_rendered and header.startswith(cue):
+                rest = header.removeprefix(cue)  # a space, or gpt-oss's final channel
+                self._answer_header = "" if THINK_END in rest else rest
 
-    def render(self, conversation: Conversation) -> Prompt:
-        question = "\n\n".join(filter(None, [conversation.context, conversation.question]))
-        turns = [*conversation.history, ("user", question)]
-        if conversation.system and self._find_problem([("system", ""), *turns]):  # it has no system role
-            turns[0] = (turns[0][0], f"{conversation.system}\n\n{turns[0][1]}")
-        elif conversation.system:
-            turns.insert(0, ("system", conversation.system))
+    def render(self, question: str, context: str, system: str, history: Sequence[Turn]) -> Prompt:
+        turns = [*history, ("user", "\n\n".join(filter(None, [context, question])))]
+        if system and self._find_problem([("system", ""), *turns]):  # it has no system role
+            turns[0] = (turns[0][0], f"{system}\n\n{turns[0][1]}")
+        elif system:
+            turns.insert(0, ("system", system))
         if problem := self._find_problem(turns):
             raise InputError(problem)
         try:
@@ -99,21 +83,14 @@ class ChatTemplate:
             cue_start = self._find_cue(turns, prompt, text)
         except TemplateError as error:
             raise InputError(f"The chat template refuses this conversation: {error}") from None
-        return Prompt(
-            [*_mark_assistant_turns(prompt[:cue_start], turns), (prompt[cue_start:], CUE)],
-            text[len(prompt) :],
-        )
+        parts = [*_mark_assistant_turns(prompt[:cue_start], turns), (prompt[cue_start:], CUE)]
+        return Prompt(parts, text[len(prompt) :])
 
     def _apply(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
         messages = [{"role": role, "content": text} for role, text in turns]
-        options = {"enable_thinking": False} if self._version >= 3 else {}
-        return self._tokenizer.apply_chat_template(
-            messages,
-            chat_template=self._source,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            **options,
-        )
+        options = {"add_generation_prompt": add_generation_prompt, "chat_template": self._source}
+        options |= {"enable_thinking": False} if self._version >= 3 else {}
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def _render_to_answer(self, turns: Sequence[Turn]) -> str:
         if self._version == 2:
@@ -150,15 +127,11 @@ class ChatTemplate:
 
 def _mark_assistant_turns(text: str, turns: Sequence[Turn]) -> list[Part]:
     """Split rendered turns, so that the assistant's own words do not count as context."""
-    parts, end = [], len(text)
-    cursor = end
+    parts, end, cursor = [], len(text), len(text)
     for role, content in reversed(turns):
         # A template may drop the thoughts of an earlier turn.
-        candidates = (content, content.rpartition(THINK_END)[2].strip())
-        found = next(
-            (candidate for candidate in candidates if candidate and candidate in text[:cursor]), None
-        )
-        if found is None:
+        found = content if content in text[:cursor] else content.rpartition(THINK_END)[2].strip()
+        if not found or found not in text[:cursor]:
             continue
         cursor = text.rindex(found, 0, cursor)
         if role == "assistant":
@@ -175,22 +148,20 @@ class FormatTemplate:
         self._has_context_field = any(field == "context" for _, field in self._turn)
         self.starts_with_bos = bool(bos_token) and self._turn[0][0].startswith(bos_token)
 
-    def render(self, conversation: Conversation) -> Prompt:
-        question, context = conversation.question, conversation.context
-        opening = f"{conversation.system}\n\n" if conversation.system else ""
+    def render(self, question: str, context: str, system: str, history: Sequence[Turn]) -> Prompt:
+        opening = f"{system}\n\n" if system else ""
         if self.starts_with_bos:  # nothing may come before the template's own BOS
             if context and not self._has_context_field:
                 question, context = f"{context}\n\n{question}", ""
             question, opening = opening + question, ""
         parts = [(opening, CONTEXT)]
-        for role, text in conversation.history:
+        for role, text in history:
             if role == "assistant":
                 parts += [(self._cue, CONTEXT), (self._separator + text, UNGROUNDED), ("\n", CONTEXT)]
             else:
                 parts.append((self._render_question(text, ""), CONTEXT))
-        return Prompt(
-            [*parts, (self._render_question(question, context), CONTEXT), (self._cue, CUE)], self._separator
-        )
+        parts += [(self._render_question(question, context), CONTEXT), (self._cue, CUE)]
+        return Prompt(parts, self._separator)
 
     def _render_question(self, question: str, context: str) -> str:
         fields = {"question": question, "context": context, None: ""}
@@ -202,8 +173,7 @@ def _parse_format_string(template: str) -> tuple[list[tuple[str, str | None]], s
     """Return the (literal, field) pairs, the cue that follows them, and the separator before the answer."""
     advice = (
         f'The template {template!r} is not usable. Give "chat", "plain", or a format string with '
-        f"{{question}}, optionally {{context}}, then a cue and {{answer}} at the end, "
-        f"such as {PLAIN_TEMPLATE!r}."
+        f"{{question}}, optionally {{context}}, then a cue and {{answer}} last, such as {PLAIN_TEMPLATE!r}."
     )
     if "{answer}" not in template:
         template += "{answer}" if template[-1].isspace() else " {answer}"
@@ -214,12 +184,8 @@ def _parse_format_string(template: str) -> tuple[list[tuple[str, str | None]], s
     tail, last_field = parsed.pop()
     while parsed and parsed[-1][1] is None:  # an escaped brace splits a literal
         tail = parsed.pop()[0] + tail
-    fields = {field for _, field in parsed}
-    if (
-        last_field != "answer"
-        or not {"question"} <= fields <= {"question", "context", None}
-        or not tail.strip()
-    ):
+    has_valid_fields = {"question"} <= {field for _, field in parsed} <= {"question", "context", None}
+    if last_field != "answer" or not has_valid_fields or not tail.strip():
         raise InputError(advice)
     cue = tail.lstrip().rstrip(" ")
     gap, _, separator = tail.partition(cue)

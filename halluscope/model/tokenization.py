@@ -15,19 +15,11 @@ from halluscope.data import Example
 from halluscope.data.normalization import map_normalized_offsets, normalize_text
 from halluscope.data.sentences import find_thoughts
 from halluscope.errors import InputError
-from halluscope.model.templates import (
-    PLAIN_TEMPLATE,
-    PROMPT_VERSION,
-    THINK_END,
-    THINK_START,
-    ChatTemplate,
-    Conversation,
-    FormatTemplate,
-    Prompt,
-)
+from halluscope.model.templates import PLAIN_TEMPLATE, THINK_END, THINK_START, ChatTemplate, FormatTemplate
 from halluscope.model.tokens import ANSWER, CUE, PROMPT_END, Tokens
 from halluscope.progress import track_progress
 
+PROMPT_VERSION = 3  # saved detectors record it: increase it when any model's prompt changes
 # What an answer without a question responds to, without and with a context.
 _DEFAULT_QUESTIONS = ("Tell me a fact.", "What does this text say?")
 # A shorter system prompt or passage is not worth the separate forward pass that caching it takes.
@@ -68,31 +60,26 @@ class PromptEncoder:
         else:
             # TransformerLens gives a tokenizer without a BOS token its EOS token as one.
             has_bos = tokenizer.bos_token != tokenizer.eos_token or tokenizer.init_kwargs.get("bos_token")
-            bos_token = (
-                (tokenizer.bos_token or tokenizer.eos_token)
-                if version == 1
-                else has_bos and tokenizer.bos_token
-            )
-            self._renderer = FormatTemplate(
-                PLAIN_TEMPLATE if self.template == "plain" else self.template, bos_token or ""
-            )
+            bos_token = (tokenizer.bos_token or "") if has_bos else ""
+            if version == 1:
+                bos_token = tokenizer.bos_token or tokenizer.eos_token or ""
+            source = PLAIN_TEMPLATE if self.template == "plain" else self.template
+            self._renderer = FormatTemplate(source, bos_token)
             if bos_token and not self._renderer.starts_with_bos:
-                # As an id, so that SentencePiece still sees the start of the text.
-                self._bos_text, self._bos_ids = (
-                    (bos_token, []) if version == 1 else ("", [tokenizer.bos_token_id])
-                )
+                if version == 1:
+                    self._bos_text = bos_token
+                else:  # as an id, so that SentencePiece still sees the start of the text
+                    self._bos_ids = [tokenizer.bos_token_id]
         has_marker = tokenizer.backend_tokenizer.token_to_id(THINK_END) is not None
         self.has_thoughts = has_marker or "think>" in str(tokenizer.chat_template)  # a reasoning model
 
     def encode(self, examples: Sequence[Example]) -> list[Tokens]:
         """Each distinct prompt is tokenized once, and no token spans the prompt and the answer."""
         prompts: dict[tuple, _EncodedPrompt] = {}
-        encoded = []
+        encoded, splits_thoughts = [], self.has_thoughts and self.version > 1
         for example in track_progress(examples, name="Tokenizing", unit="answer"):
             answer = normalize_text(example.answer)
-            thoughts, answer_offset = (
-                _split_thoughts(answer) if self.has_thoughts and self.version > 1 else ("", 0)
-            )
+            thoughts, answer_offset = _split_thoughts(answer) if splits_thoughts else ("", 0)
             history = tuple(map(tuple, example.history))
             key = (example.question, example.context, example.system, history, thoughts)
             if key not in prompts:
@@ -101,16 +88,10 @@ class PromptEncoder:
             answer_ids, ends = self._encode_answer(prompt, answer[answer_offset:])
             edges = map_normalized_offsets(example.answer, np.r_[0, ends] + answer_offset)
             edges[-1] = len(example.answer)  # the last token includes trailing whitespace
-            encoded.append(
-                Tokens(
-                    ids=torch.from_numpy(np.concatenate([prompt.ids, np.array(answer_ids, dtype=np.int64)])),
-                    roles=np.concatenate([prompt.roles, np.full(len(answer_ids), ANSWER, dtype=np.int8)]),
-                    offsets=np.stack([edges[:-1], edges[1:]], axis=1),
-                    context_end=int((prompt.roles >= CUE).argmax()),
-                    answer_start=len(prompt.ids),
-                    prefix_ends=prompt.prefix_ends,
-                )
-            )
+            ids = torch.from_numpy(np.concatenate([prompt.ids, np.array(answer_ids, dtype=np.int64)]))
+            roles = np.concatenate([prompt.roles, np.full(len(answer_ids), ANSWER, dtype=np.int8)])
+            offsets, context_end = np.c_[edges[:-1], edges[1:]], int((prompt.roles >= CUE).argmax())
+            encoded.append(Tokens(ids, roles, offsets, context_end, len(prompt.ids), prompt.prefix_ends))
         return encoded
 
     def find_token_ends(self, text: str) -> Int[np.ndarray, " token"]:
@@ -119,15 +100,26 @@ class PromptEncoder:
 
     def tokenize(self, text: str) -> list[int]:
         """Return the ids of the model's own text as a continuation, with its special tokens active."""
-        return self._tokenizer.encode(self._tokenizer.barrier + self._tokenizer.activate_specials(text))[0][
-            1:
-        ]
+        ids, _ = self._tokenizer.encode(self._tokenizer.barrier + self._tokenizer.activate_specials(text))
+        return ids[1:]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.backend.decode(list(ids), skip_special_tokens=False)
 
     def _encode_prompt(self, example: Example, thoughts: str) -> _EncodedPrompt:
-        prompt = self._render(example)
+        def prepare(text: str | None, role: str = "user") -> str:
+            # A template must recognize the think block of an earlier answer.
+            exempt = (THINK_START, THINK_END) if role == "assistant" else ()
+            return self._tokenizer.escape(normalize_text(text or ""), exempt)
+
+        context = prepare(example.context)
+        question = prepare(example.question) or _DEFAULT_QUESTIONS[bool(context)]
+        system = prepare(example.system if example.system is not None else self.system)
+        history = [(role, prepare(text, role)) for role, text in example.history]
+        try:
+            prompt = self._renderer.render(question, context, system, history)
+        except InputError as error:
+            raise InputError(f"{example.where}: {error}" if example.where else str(error)) from None
         if thoughts:
             prompt = prompt.insert_thoughts(self._tokenizer.escape(thoughts))
         texts = [self._tokenizer.activate_specials(text) for text, _ in prompt.parts]
@@ -141,28 +133,7 @@ class PromptEncoder:
         prefix_ends = _find_prefix_ends(example, "".join(texts[:-1]), token_ends)
         return _EncodedPrompt(np.array(ids), roles, texts[-1], cue_ids, prompt.separator, prefix_ends)
 
-    def _render(self, example: Example) -> Prompt:
-        def prepare(text: str | None, role: str = "user") -> str:
-            # A template must recognize the think block of an earlier answer.
-            return self._tokenizer.escape(
-                normalize_text(text or ""), (THINK_START, THINK_END) * (role == "assistant")
-            )
-
-        context = prepare(example.context)
-        conversation = Conversation(
-            question=prepare(example.question) or _DEFAULT_QUESTIONS[bool(context)],
-            context=context,
-            system=prepare(example.system if example.system is not None else self.system),
-            history=[(role, prepare(text, role)) for role, text in example.history],
-        )
-        try:
-            return self._renderer.render(conversation)
-        except InputError as error:
-            raise InputError(f"{example.where}: {error}" if example.where else str(error)) from None
-
-    def _encode_answer(
-        self, prompt: _EncodedPrompt, answer: str
-    ) -> tuple[list[int], Int[np.ndarray, " answer_pos"]]:
+    def _encode_answer(self, prompt: _EncodedPrompt, answer: str) -> tuple[list, Int[np.ndarray, " pos"]]:
         """Return the ids, and the end of each token. Of tokens that share a character, the first holds it."""
         if not answer:
             return [], np.zeros(0, dtype=np.int64)
@@ -176,7 +147,7 @@ class PromptEncoder:
 
 def find_turn_end_id(tokenizer: Any) -> int | None:
     """Return the added token that follows the assistant's text in the chat template, if there is one."""
-    suffix = ChatTemplate(tokenizer).turn_end.lstrip() if tokenizer.chat_template else ""
+    suffix = ChatTemplate(tokenizer, PROMPT_VERSION).turn_end.lstrip() if tokenizer.chat_template else ""
     return next((i for token, i in tokenizer.get_added_vocab().items() if suffix.startswith(token)), None)
 
 
@@ -214,15 +185,12 @@ class _EscapingTokenizer:
         # No token spans the barrier, and text after it gets no leading space from SentencePiece.
         self.barrier, self._escape_mark = f"\ufdd1{secret}\ufdd1", f"\ufdd2{secret}\ufdd2"
         aliases = [
-            AddedToken(
-                self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-            )
-            for token in specials.values()
+            AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+            for t in specials.values()
         ]
         self.backend.add_tokens([*aliases, AddedToken(self.barrier, normalized=False)])
-        self._special_ids = {
-            self.backend.token_to_id(self._aliases[token.content]): i for i, token in specials.items()
-        }
+        alias_ids = [self.backend.token_to_id(alias.content) for alias in aliases]
+        self._special_ids = dict(zip(alias_ids, specials, strict=True))
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -234,9 +202,8 @@ class _EscapingTokenizer:
 
     def activate_specials(self, text: str) -> str:
         """Replace the unescaped special tokens by their aliases, and remove the escapes."""
-        return self._special_pattern.sub(lambda match: self._aliases[match[0]], text).replace(
-            self._escape_mark, ""
-        )
+        activated = self._special_pattern.sub(lambda match: self._aliases[match[0]], text)
+        return activated.replace(self._escape_mark, "")
 
     def encode(self, text: str) -> tuple[list[int], Int[np.ndarray, " pos"]]:
         """Return the ids, and the end offset of each token."""

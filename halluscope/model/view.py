@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from einops import rearrange
 from jaxtyping import Float, Int
-from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
@@ -18,11 +17,10 @@ from halluscope import plots
 from halluscope.data import Example
 from halluscope.data.normalization import map_normalized_offsets, normalize_text
 from halluscope.errors import InputError
-from halluscope.model.engine.backend import Backend
+from halluscope.model.engine.backend import TREE_LAYOUTS, Backend
 from halluscope.model.engine.batching import Indices, plan_batches, retry_with_half_budget
-from halluscope.model.engine.prefix_cache import PrefixCache
 from halluscope.model.engine.prefix_tree import ROOT, PrefixTree
-from halluscope.model.engine.runners import PATTERN, create_runner
+from halluscope.model.engine.runners import PATTERN, PrefixCache, create_runner
 from halluscope.model.engine.session import compute_lookback, get_default_budget
 from halluscope.model.signals import Signal
 from halluscope.model.tokens import ANSWER, PROMPT_END, Tokens
@@ -52,15 +50,12 @@ class AnswerAttention:
             stretch: Words of the answer, or a `(start, end)` range of its characters. The default is all.
             heads: `(layer, head)` pairs. The default is every head.
         """
-        rows = self.answer_rows[
-            :, :, _find_overlapping_tokens(self.tokens.offsets, self._resolve_span(stretch))
-        ].mean(2)
-        selected = (
-            torch.stack([rows[self._find_head(*head)] for head in heads]) if heads else rows.flatten(0, 1)
-        )
+        positions = _find_overlapping_tokens(self.tokens.offsets, self._resolve_span(stretch))
+        rows = self.answer_rows[:, :, positions].mean(2)
+        selected = [rows[self._find_head(*head)] for head in heads] if heads else list(rows.flatten(0, 1))
         keys, _ = self.locate_passage()
         columns = {"position": keys, "token": [self.text[key] for key in keys]}
-        return pd.DataFrame(columns | {"attention": selected.mean(0)[keys].numpy()})
+        return pd.DataFrame(columns | {"attention": torch.stack(selected).mean(0)[keys].numpy()})
 
     def plot_attention(self, stretch: AnswerSpan = None, heads: Heads = None) -> Figure:
         """Plot the table of `attention`."""
@@ -142,9 +137,8 @@ class View(AnswerAttention):
         return f"View({', '.join(f'{name}={shape}' for name, shape in self._get_shapes().items())})"
 
     def _repr_html_(self) -> str:
-        return plots.render_view(
-            self.text, self.tokens.context_end, self.tokens.answer_start, self._get_shapes()
-        )
+        tokens = self.tokens
+        return plots.render_view(self.text, tokens.context_end, tokens.answer_start, self._get_shapes())
 
     def _get_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(getattr(self, name).shape) for name in ("resid_post", "pattern", "lookback")}
@@ -160,99 +154,82 @@ class View(AnswerAttention):
         return vector.reshape(-1, 1, width)
 
 
-def compute_view(
-    backend: Backend, example: Example, tokens: Tokens, layers: Sequence[int] | None, budget: int | None
-) -> View:
-    layers = Signal("lookback", layers).get_layers(backend.architecture)
-    byte_count = 4 * len(layers) * backend.architecture.n_heads * len(tokens.ids) ** 2
-    if byte_count > _MAX_PATTERN_BYTES:
-        raise InputError(
-            f"The attention patterns of {len(tokens.ids)} tokens take {byte_count / 2**30:.0f} GB. "
-            "Pass fewer `layers`."
-        )
-    every_row_read = copy.replace(tokens, roles=np.full_like(tokens.roles, ANSWER))
-    pattern, resid_post = _capture_rows(
-        backend, every_row_read, layers, len(tokens.ids), budget, with_resid=True
-    )
-    tree = PrefixTree()
-    tree.add(ROOT, tokens.ids.numpy(), tokens.roles)
-    batch, rows = tree.take_batch(), pattern[:, :, tokens.answer_start - 1 :]
-    side_sums = rearrange(
-        rows @ torch.from_numpy(batch.sides).float(), "layer head row side -> row layer head side"
-    )
-    lookback = rearrange(
-        compute_lookback(side_sums, batch)[:-1], "answer_pos layer head -> layer head answer_pos"
-    )
-    text = _decode_pieces(backend.tokenizer.backend_tokenizer, tokens.ids.tolist())
-    answer_rows = rows[:, :, :-1, : tokens.answer_start]
-    return View(example, tokens, text, layers, answer_rows, resid_post, pattern, lookback)
+@dataclass(frozen=True)
+class Inspection:
+    """The forward passes, of at most `budget` tokens, that capture one example's attention."""
 
+    backend: Backend
+    example: Example
+    tokens: Tokens
+    budget: int | None
+    prefixes: PrefixCache | None = None
 
-def compute_answer_attention(
-    backend: Backend,
-    example: Example,
-    tokens: Tokens,
-    layers: Sequence[int] | None,
-    budget: int | None,
-    prefixes: PrefixCache | None,
-) -> AnswerAttention:
-    layers = Signal("lookback", layers).get_layers(backend.architecture)
-    rows, _ = _capture_rows(backend, tokens, layers, tokens.answer_start, budget, prefixes)
-    text = _decode_pieces(backend.tokenizer.backend_tokenizer, tokens.ids.tolist())
-    return AnswerAttention(example, tokens, text, layers, rows[:, :, :-1])
+    def read_view(self, layers: Sequence[int] | None) -> View:
+        tokens, layers = self.tokens, Signal("lookback", layers).get_layers(self.backend.architecture)
+        byte_count = 4 * len(layers) * self.backend.architecture.n_heads * len(tokens.ids) ** 2
+        if byte_count > _MAX_PATTERN_BYTES:
+            raise InputError(
+                f"The attention patterns of {len(tokens.ids)} tokens take {byte_count / 2**30:.0f} GB. "
+                "Pass fewer `layers`."
+            )
+        every_row_read = copy.replace(tokens, roles=np.full_like(tokens.roles, ANSWER))
+        pattern, resid_post = self._capture_rows(every_row_read, layers, is_whole=True)
+        tree = PrefixTree()
+        tree.add_text(ROOT, tokens)
+        batch, rows = tree.take_batch(), pattern[:, :, tokens.answer_start - 1 :]
+        side_sums = (rows @ torch.from_numpy(batch.sides).float()).movedim(2, 0)
+        lookback = compute_lookback(side_sums, batch)[:-1].movedim(0, 2)
+        answer_rows, text = rows[:, :, :-1, : tokens.answer_start], self._decode_pieces()
+        return View(self.example, tokens, text, layers, answer_rows, resid_post, pattern, lookback)
 
+    def read_attention(self, layers: Sequence[int] | None) -> AnswerAttention:
+        layers = Signal("lookback", layers).get_layers(self.backend.architecture)
+        rows, _ = self._capture_rows(self.tokens, layers, is_whole=False)
+        return AnswerAttention(self.example, self.tokens, self._decode_pieces(), layers, rows[:, :, :-1])
 
-@show_activity("Running the model")
-@torch.no_grad()
-def _capture_rows(
-    backend: Backend,
-    tokens: Tokens,
-    layers: list[int],
-    key_count: int,
-    budget: int | None,
-    prefixes: PrefixCache | None = None,
-    with_resid: bool = False,
-) -> tuple[Float[Tensor, "layer head read_row key"], Float[Tensor, "layer read_row d_model"]]:
-    """Return the attention to the first `key_count` keys and, `with_resid`, the residual stream."""
-    architecture, length, is_read = backend.architecture, len(tokens.ids), tokens.roles >= PROMPT_END
-    layout, read_count = backend.select_layout([length])[length], int(is_read.sum())
-    captures = set(product([PATTERN, "resid_post"] if with_resid else [PATTERN], layers))
-    pattern = torch.zeros(len(layers), architecture.n_heads, read_count, key_count)
-    resid = torch.zeros(len(layers), read_count if with_resid else 0, architecture.d_model)
-    max_read_rows = max(1, _PASS_PATTERN_BYTES // (4 * len(layers) * architecture.n_heads * length))
+    @show_activity("Running the model")
+    @torch.no_grad()
+    def _capture_rows(
+        self, tokens: Tokens, layers: list[int], is_whole: bool
+    ) -> tuple[Float[Tensor, "layer head read_row key"], Float[Tensor, "layer read_row d_model"]]:
+        """Return the attention to the prompt or, if `is_whole`, to every key, with the residual stream."""
+        backend, length, is_read = self.backend, len(tokens.ids), tokens.roles >= PROMPT_END
+        layout, read_count = backend.select_layout([length])[length], int(is_read.sum())
+        head_count, key_count = backend.architecture.n_heads, length if is_whole else tokens.answer_start
+        captures = set(product([PATTERN, "resid_post"] if is_whole else [PATTERN], layers))
+        pattern = torch.zeros(len(layers), head_count, read_count, key_count)
+        resid = torch.zeros(len(layers), read_count if is_whole else 0, backend.architecture.d_model)
+        max_read_rows = max(1, _PASS_PATTERN_BYTES // (4 * len(layers) * head_count * length))
 
-    def run(budget: int) -> None:
-        runner, tree, row = create_runner(backend, layout, captures), PrefixTree(), 0
-        path = prefixes.restore(runner, tree, [tokens], budget) if prefixes else ROOT
-        start, sizes = len(path), np.where(is_read, -(-budget // max_read_rows), 1)
-        for indices in plan_batches(sizes[start:], budget if layout in ("fused", "masked") else sizes.sum()):
-            positions = start + indices
-            path = tree.add(path, tokens.ids.numpy()[positions], tokens.roles[positions])
-            captured, rows = runner.run(tree.take_batch()), slice(row, row + is_read[positions].sum())
-            row = rows.stop
-            for index, layer in enumerate(layers):
-                pattern[index, :, rows, : len(path)] = captured[PATTERN, layer][..., :key_count].transpose(
-                    0, 1
-                )
-                if with_resid:
-                    resid[index, rows] = captured["resid_post", layer]
+        def run(budget: int) -> None:
+            runner, tree, row = create_runner(backend, layout, captures), PrefixTree(), 0
+            path = self.prefixes.restore(runner, tree, [tokens], budget) if self.prefixes else ROOT
+            sizes = np.where(is_read, -(-budget // max_read_rows), 1)[len(path) :]
+            for indices in plan_batches(sizes, budget if layout in TREE_LAYOUTS else sizes.sum()):
+                path = tree.add_text(path, tokens, len(path) + len(indices))
+                captured, rows = runner.run(tree.take_batch()), slice(row, is_read[: len(path)].sum())
+                row = rows.stop
+                for index, layer in enumerate(layers):
+                    weights = captured[PATTERN, layer][..., :key_count]
+                    pattern[index, :, rows, : len(path)] = weights.transpose(0, 1)
+                    if is_whole:
+                        resid[index, rows] = captured["resid_post", layer]
 
-    retry_with_half_budget(run, budget or get_default_budget(backend, []))
-    backend.check_finite(pattern, "attention")
-    backend.check_finite(resid, "resid_post")
-    return pattern, resid
+        retry_with_half_budget(run, self.budget or get_default_budget(backend, []))
+        backend.check_finite(pattern, "attention")
+        backend.check_finite(resid, "resid_post")
+        return pattern, resid
+
+    def _decode_pieces(self) -> list[str]:
+        """Decoded one by one, the tokens that share a character would each show as U+FFFD."""
+        decoder, pieces, first = DecodeStream(skip_special_tokens=False), [""] * len(self.tokens.ids), 0
+        for position, token_id in enumerate(self.tokens.ids.tolist()):
+            if (piece := decoder.step(self.backend.tokenizer.backend_tokenizer, token_id)) is not None:
+                pieces[first], first = piece, position + 1
+        return pieces
 
 
 def _find_overlapping_tokens(offsets: Int[np.ndarray, "token 2"], characters: tuple[int, int]) -> Indices:
     """Return the tokens that hold any of these characters, or a part of one."""
     starts, ends = offsets.T
     return np.flatnonzero((ends > characters[0]) & (np.minimum(starts, ends - 1) < characters[1]))
-
-
-def _decode_pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """Decoded one by one, the tokens that share a character would each show as U+FFFD."""
-    decoder, pieces, first = DecodeStream(skip_special_tokens=False), [""] * len(ids), 0
-    for position, token_id in enumerate(ids):
-        if (piece := decoder.step(tokenizer, token_id)) is not None:
-            pieces[first], first = piece, position + 1
-    return pieces

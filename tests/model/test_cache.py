@@ -15,9 +15,10 @@ from model.reference import EXAMPLES, compute_error, make_token_feature
 
 from halluscope import Example, HalluscopeError, HookedModel
 from halluscope.model import Feature, Max, Mean, Signal
-from halluscope.model.checksum import compute_checksum
-from halluscope.model.engine import cache, extraction
+from halluscope.model.engine import cache
+from halluscope.model.engine import features as extraction
 from halluscope.model.engine.features import RESID_MEAN
+from halluscope.model.weights import compute_checksum
 
 
 @pytest.fixture
@@ -207,7 +208,7 @@ CRASHING_SCRIPT = """
 import os, sys
 from model.reference import EXAMPLES
 from halluscope import HookedModel
-from halluscope.model.engine import extraction
+from halluscope.model.engine import features as extraction
 
 extraction._SHARD_TOKENS, synced = 1, []
 

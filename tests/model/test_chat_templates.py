@@ -9,8 +9,7 @@ from model import reference
 
 import halluscope as hs
 from halluscope import Example
-from halluscope.model.decoding import BatchDecoder
-from halluscope.model.generation import generate_answers
+from halluscope.model.generation import BatchDecoder, generate_answers
 from halluscope.model.record import create_model_record, load_matching_model
 from halluscope.model.sampling import Sampler, TokenSelector
 from halluscope.model.tokenization import PromptEncoder
@@ -245,7 +244,7 @@ def test_endless_thoughts_are_closed(thinking_model, monkeypatch, limit):
     encode = thinking_model.tokenizer.encode
     script = chain(encode("<think>"), repeat(*encode("7")))
     monkeypatch.setattr(TokenSelector, "select", lambda *args: [next(script)])
-    monkeypatch.setattr("halluscope.model.decoding.MAX_THOUGHT_TOKENS", limit)
+    monkeypatch.setattr("halluscope.model.generation.MAX_THOUGHT_TOKENS", limit)
     prompts = thinking_model.encode_prompts([Example("Who?", "", "7" * (tiny.N_CTX - 80))])
     decoder = BatchDecoder(thinking_model, prompts, 1)
     (state,) = decoder.extend([decoder.start(0, Sampler())])

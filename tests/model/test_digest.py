@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from halluscope import HookedModel
-from halluscope.model import fingerprint
+from halluscope.model import weights
 from halluscope.model.engine.features import RESID_MEAN
 
 
@@ -18,7 +18,7 @@ def test_unchanged_weights_are_checksummed_once(source, save_tiny_model, monkeyp
     assert digest == HookedModel(save_tiny_model("llama")).get_weights_digest()
     model.lens(torch.arange(5)[None])
     assert model.get_weights_digest() == digest
-    monkeypatch.setattr(fingerprint, "compute_checksum", None)
+    monkeypatch.setattr(weights, "iterate_tensors", None)
     model.read([model.encode("Who?", "Me.")], [RESID_MEAN])
     assert model.get_weights_digest() == digest
 

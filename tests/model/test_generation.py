@@ -14,9 +14,8 @@ from model.reference import PASSAGE, compute_error
 from transformers import GenerationConfig, TopPLogitsWarper
 
 import halluscope as hs
-from halluscope.model.decoding import BatchDecoder
 from halluscope.model.engine.runners import FusedRunner
-from halluscope.model.generation import generate_answers
+from halluscope.model.generation import BatchDecoder, generate_answers
 from halluscope.model.sampling import Sampler, TokenSelector
 
 QUESTIONS = [

@@ -8,7 +8,7 @@ from model.reference import PASSAGE, compute_error, make_token_feature
 
 import halluscope as hs
 from halluscope.model import Feature, Signal, Steering
-from halluscope.model.engine import prefix_cache
+from halluscope.model.engine import runners
 from halluscope.model.generation import generate_answers
 from halluscope.model.sampling import Sampler
 
@@ -93,7 +93,7 @@ def test_a_changed_model_reads_no_cached_prefix(save_tiny_model, change):
 def test_the_least_recently_used_prefix_is_evicted(fresh_model, record_passes, monkeypatch):
     examples = [hs.Example("Who?", "Me.", f"{index} {PASSAGE * 5}") for index in range(3)]
     (length,) = fresh_model.encode_many(examples)[0].prefix_ends
-    monkeypatch.setattr(prefix_cache, "MEMORY_LIMIT", 2.5 * length * tiny.N_LAYERS * tiny.D_MODEL * 4)
+    monkeypatch.setattr(runners, "PREFIX_CACHE_BYTES", 2.5 * length * tiny.N_LAYERS * tiny.D_MODEL * 4)
     pass_counts = []
     for index in (0, 1, 0, 2, 0, 1):
         with record_passes() as shapes:

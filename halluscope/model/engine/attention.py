@@ -1,22 +1,28 @@
-"""Fused attention over a prefix tree.
+"""Attention over a prefix tree: fused softmax attention, and linear attention.
 
 The queries of a pass are split into blocks, and each block attends over the union of its rows' ancestors
 only. So the cost is linear in the batch size, however many texts or answers share the pass.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange, repeat
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 lazy from torch.nn.attention.bias import causal_lower_right
 
-from halluscope.model.engine.batching import Indices, concatenate_ranges, move_to_device, plan_batches
-from halluscope.model.engine.prefix_tree import NodeBatch
+from halluscope.model.engine.batching import Indices, RowBuffer, move_to_device, plan_batches
+from halluscope.model.engine.prefix_tree import NodeBatch, concatenate_ranges
+
+Queries = Float[Tensor, "row head d"]
+Cached = Float[Tensor, "slot kv_head d"]  # keys or values
+Hidden = Float[Tensor, "row d_model"]
+Outputs = Float[Tensor, "row head d_value"]
 
 _MIN_CHAIN_ROWS = 128
 _BLOCK_ROWS, _DECODING_BLOCK_ROWS = 64, 8
@@ -73,17 +79,11 @@ class _BlockGroup:
         visible: Bool[Tensor, "block query key"] | None,
         device: torch.device,
     ) -> None:
-        self.rows, self._visible, self._key_count = rows, visible, slots.shape[1]
+        self.rows, self._visible = rows, visible
         self._row_index, self._slot_index = (_build_index(array.ravel(), device) for array in (rows, slots))
         self._bias: Tensor | None = None
 
-    def attend(
-        self,
-        query: Float[Tensor, "row head d"],
-        keys: Float[Tensor, "slot kv_head d"],
-        values: Float[Tensor, "slot kv_head d_value"],
-        settings: AttentionSettings,
-    ) -> Float[Tensor, "block_query head d_value"]:
+    def attend(self, query: Queries, keys: Cached, values: Cached, settings: AttentionSettings) -> Outputs:
         block_count, query_count = self.rows.shape
         query = _select(query, self._row_index)
         key, value = (
@@ -95,23 +95,17 @@ class _BlockGroup:
         if self._visible is None and uses_products:
             return _attend_chain_by_products(query, key[0], value[0], settings.scale)
         if self._visible is None:
-            return scaled_dot_product_attention(
-                query.transpose(0, 1)[None],
-                key,
-                value,
-                scale=settings.scale,
-                enable_gqa=True,
-                **self._get_causal_arguments(query),
-            )[0].transpose(0, 1)
+            options = self._get_causal_arguments(query, key.shape[2]) | {"scale": settings.scale}
+            by_head = query.transpose(0, 1)[None]
+            output = scaled_dot_product_attention(by_head, key, value, enable_gqa=True, **options)
+            return output[0].transpose(0, 1)
 
         # Grouped-query heads become more rows of their key head, which every kernel supports with a mask.
         axes = {"block": block_count, "query": query_count, "kv_head": keys.shape[1]}
         query = rearrange(query, "(block query) (kv_head r) d -> block kv_head (r query) d", **axes)
         if self._bias is None:
             bias = query.new_zeros(self._visible.shape).masked_fill_(~self._visible, -torch.inf)
-            self._bias = repeat(
-                bias, "block query key -> block 1 (r query) key", r=query.shape[2] // query_count
-            )
+            self._bias = bias[:, None].repeat(1, 1, query.shape[2] // query_count, 1)
         if settings.needs_eager:
             output = compute_pattern(query, key, self._bias, settings).to(value.dtype) @ value
         elif uses_products:
@@ -120,16 +114,15 @@ class _BlockGroup:
             output = scaled_dot_product_attention(query, key, value, self._bias, scale=settings.scale)
         return rearrange(output, "block kv_head (r query) d -> (block query) (kv_head r) d", **axes)
 
-    def _get_causal_arguments(self, query: Float[Tensor, "query head d"]) -> dict:
-        query_count, key_count = len(query), self._key_count
+    def _get_causal_arguments(self, query: Queries, key_count: int) -> dict:
+        query_count = len(query)
         if query_count in (1, key_count):
             return {"is_causal": query_count > 1}
         if query.is_cuda:
             return {"attn_mask": causal_lower_right(query_count, key_count)}
         if self._bias is None:
-            self._bias = query.new_full((query_count, key_count), -torch.inf).triu_(
-                key_count - query_count + 1
-            )
+            bias = query.new_full((query_count, key_count), -torch.inf)
+            self._bias = bias.triu_(key_count - query_count + 1)
         return {"attn_mask": self._bias}
 
 
@@ -148,15 +141,13 @@ class AttentionPlan:
         if not is_in_chain.all():
             self._groups += self._build_masked_groups(np.flatnonzero(~is_in_chain))
         self._is_group_read = [batch.is_read[group.rows].any() for group in self._groups]
+        # Where each row is among the groups' outputs, which are reordered and padded.
+        output_rows = np.concatenate([group.rows.ravel() for group in self._groups])
+        self._output_index = _build_index(np.unique(output_rows, return_index=True)[1], device)
 
     def attend(
-        self,
-        query: Float[Tensor, "row head d"],
-        keys: Float[Tensor, "slot kv_head d"],
-        values: Float[Tensor, "slot kv_head d_value"],
-        settings: AttentionSettings,
-        extra_width: int,
-    ) -> Float[Tensor, "row head d_value"]:
+        self, query: Queries, keys: Cached, values: Cached, settings: AttentionSettings, extra_width: int
+    ) -> Outputs:
         """The last `extra_width` columns are computed only in groups with a row that is read."""
         outputs = []
         for group, is_read in zip(self._groups, self._is_group_read, strict=True):
@@ -167,12 +158,6 @@ class AttentionPlan:
                 output = group.attend(query[columns], keys[columns], values[columns], settings)
                 outputs.append(pad(output, (0, extra_width)))
         return _select(torch.cat(outputs) if len(outputs) > 1 else outputs[0], self._output_index)
-
-    @cached_property
-    def _output_index(self) -> slice | Int[Tensor, " row"]:
-        """Where each row is among the groups' outputs, which are reordered and padded."""
-        rows = np.concatenate([group.rows.ravel() for group in self._groups])
-        return _build_index(np.unique(rows, return_index=True)[1], self._device)
 
     def _find_chains(self) -> list[Indices]:
         """Return the rows of each segment that is long or alone, and lies within the window.
@@ -221,44 +206,35 @@ class AttentionPlan:
         groups, order = [], np.argsort(-key_counts, kind="stable")
         device_key_positions = move_to_device(key_positions, self._device)
         max_keys = _CPU_GROUP_KEYS if self._device.type == "cpu" else _GPU_GROUP_KEYS
-        padded_counts = _get_padded_sizes(key_counts[order])
-        for indices in plan_batches(padded_counts, max_keys):
+        # The block after which the size halves counts as full, so that a group is at most half padding.
+        sizes = key_counts[order]
+        is_boundary = np.diff(np.log2(sizes[0] / sizes).astype(int), append=0) > 0
+        for indices in plan_batches(np.where(is_boundary, max_keys, sizes), max_keys):
             blocks = order[indices]
             width = key_counts[blocks[0]]
-            distance = (
-                move_to_device(positions[blocks, :, None].astype(np.int32), self._device)
-                - device_key_positions[:, :width][move_to_device(row_pieces[blocks], self._device)]
-            )
+            row_positions = move_to_device(positions[blocks, :, None].astype(np.int32), self._device)
+            pieces = move_to_device(row_pieces[blocks], self._device)
+            distance = row_positions - device_key_positions[:, :width][pieces]
             visible = (distance >= 0) & (distance < (self._window or slot_count))
             groups.append(_BlockGroup(rows[blocks], slots[blocks, :width], visible, self._device))
         return groups
 
 
 def _attend_chain_by_products(
-    query: Float[Tensor, "query head d"],
-    key: Float[Tensor, "kv_head key d"],
-    value: Float[Tensor, "kv_head key d_value"],
-    scale: float,
-) -> Float[Tensor, "query head d_value"]:
+    query: Queries, key: Float[Tensor, "kv_head key d"], value: Float[Tensor, "kv_head key e"], scale: float
+) -> Outputs:
     """Causal attention for the last rows of a path, in blocks whose scores stay in the processor's cache."""
     outputs, end = [], key.shape[1] - len(query)
     key, value = key.contiguous(), value.contiguous()
     for block in (query * scale).split(_BLOCK_ROWS):
         row_count, end = len(block), end + len(block)
-        scores = (
-            rearrange(block, "row (kv_head r) d -> kv_head (r row) d", kv_head=len(key)) @ key[:, :end].mT
-        )
+        grouped = rearrange(block, "row (kv_head r) d -> kv_head (r row) d", kv_head=len(key))
+        scores = grouped @ key[:, :end].mT
         future = block.new_full((row_count, row_count), -torch.inf).triu_(1)
         scores.view(-1, row_count, end)[..., -row_count:] += future
         output = scores.softmax(-1) @ value[:, :end]
         outputs.append(rearrange(output, "kv_head (r row) d -> row (kv_head r) d", row=row_count))
     return torch.cat(outputs)
-
-
-def _get_padded_sizes(descending_sizes: Int[np.ndarray, " block"]) -> Int[np.ndarray, " block"]:
-    """Mark as full each block after which the size halves, so that a group is at most half padding."""
-    is_boundary = np.diff(np.log2(descending_sizes[0] / descending_sizes).astype(int), append=0) > 0
-    return np.where(is_boundary, _GPU_GROUP_KEYS, descending_sizes)
 
 
 def _build_index(indices: Indices, device: torch.device) -> slice | Int[Tensor, " index"]:
@@ -268,7 +244,75 @@ def _build_index(indices: Indices, device: torch.device) -> slice | Int[Tensor, 
     return move_to_device(indices, device)
 
 
-def _select(
-    tensor: Float[Tensor, "row *shape"], index: slice | Int[Tensor, " index"]
-) -> Float[Tensor, "index *shape"]:
+def _select(tensor: Float[Tensor, "row *unit"], index: slice | Tensor) -> Float[Tensor, "index *unit"]:
     return tensor[index] if isinstance(index, slice) else tensor.index_select(0, index)
+
+
+@dataclass
+class _State:
+    """One layer's state after some tokens, behind the part of `transformers.Cache` that the layer calls."""
+
+    convolution: Any = None
+    recurrent: Any = None
+
+    def is_recording_past(self, layer: int) -> bool:
+        return True  # selects the code path that changes no state in place
+
+    def get_conv_state(self, layer: int, state_idx: int = 0) -> Any:
+        return self.convolution
+
+    def get_recurrent_state(self, layer: int, state_idx: int = 0) -> Any:
+        return self.recurrent
+
+    def update_conv_state(self, inputs: Tensor, layer: int, conv_kernel_size: int) -> Tensor:
+        is_first = self.convolution is None
+        inputs = pad(inputs, (conv_kernel_size, 0)) if is_first else torch.cat([self.convolution, inputs], -1)
+        self.convolution = inputs[..., -conv_kernel_size:].clone()
+        return inputs
+
+    def update_recurrent_state(self, state: Tensor, layer: int) -> None:
+        self.recurrent = state
+
+
+class LinearAttentionCache:
+    """One layer's inputs at every node, and its states at the nodes that are likely to be continued.
+
+    A state is far larger than a node's keys and values, so a branch that starts inside a segment replays this
+    layer over its path. Every other layer still computes the shared prefix once.
+    """
+
+    def __init__(self) -> None:
+        self._inputs = RowBuffer()
+        self._states: dict[int, _State] = {}
+
+    def run(self, forward: Callable, batch: NodeBatch, hidden: Hidden) -> Hidden:
+        inputs, path_ends = self._inputs.append(hidden), batch.path_lengths.cumsum()
+        tips = batch.nodes[batch.path_slots[path_ends - 1]].tolist()
+        parent_nodes = batch.nodes[batch.path_slots[path_ends - batch.segment_lengths - 1]]
+        parents = np.where(batch.path_lengths > batch.segment_lengths, parent_nodes, -1).tolist()
+        if len(hidden) == len(tips) and all(parent in self._states for parent in parents):
+            state = _State(
+                torch.cat([self._states[parent].convolution for parent in parents]),
+                torch.cat([self._states[parent].recurrent for parent in parents]),
+            )
+            output = forward(hidden[:, None], cache_params=state)[:, 0]
+            states = map(_State, state.convolution.split(1), state.recurrent.split(1), strict=True)
+            self._states |= dict(zip(tips, states, strict=True))
+        else:
+            outputs = []
+            for segment, (parent, tip, end) in enumerate(zip(parents, tips, path_ends, strict=True)):
+                state = _State(**vars(self._states.get(parent, _State())))
+                new_count = batch.segment_lengths[segment]
+                length = batch.path_lengths[segment] if state.recurrent is None else new_count
+                slots = move_to_device(batch.path_slots[end - length : end], hidden.device)
+                outputs.append(forward(inputs[slots][None], cache_params=state)[0, -new_count:])
+                if batch.reads_tips or tip == tips[-1]:
+                    self._states[tip] = state
+            output = torch.cat(outputs)
+        for parent in parents:
+            self._states.pop(parent, None)
+        return output
+
+    def select(self, slots: Int[Tensor, " kept"], nodes: Int[np.ndarray, " kept"]) -> None:
+        self._inputs.select(slots)
+        self._states = {node: state for node, state in self._states.items() if node in nodes}

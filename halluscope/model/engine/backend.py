@@ -13,17 +13,17 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from halluscope.errors import HalluscopeError
+from halluscope.model import weights
 from halluscope.model.architecture import Architecture
-from halluscope.model.checksum import compute_checksum
 from halluscope.model.engine.fused_model import FUSED_MODEL_TYPES, FusedModel
 from halluscope.model.engine.overlap import compute_token_classes
-from halluscope.model.hooks import Hook
+from halluscope.model.hooks import Hook, Hooks
 from halluscope.model.tokenization import find_turn_end_id
-from halluscope.model.weight_sharing import build_lens, is_library_hook, reject_activated_lora
 
 # How texts are laid out in a forward pass: as a prefix tree in the fused model, as a prefix tree under a mask
 # in the lens, as padded rows in the lens, or one text at a time in the lens.
 Layout = Literal["fused", "masked", "padded", "single"]
+TREE_LAYOUTS = ("fused", "masked")
 
 # The architectures whose bridge obeys a tree-shaped mask and position ids. The tests cover each.
 MASKED_MODEL_TYPES = frozenset(
@@ -48,7 +48,7 @@ class Backend:
     def __init__(self, model: Any, tokenizer: Any = None, name: str = "") -> None:
         self.lock = threading.RLock()
         self.tokenizer, self.name = tokenizer, name
-        self._thread_state = threading.local()
+        self._thread_state, self._digest = threading.local(), weights.WeightsDigest()
         self._lens: Any = None
         self.fused: FusedModel | None = None
         if hasattr(model, "hook_dict"):
@@ -58,9 +58,11 @@ class Backend:
             self.tokenizer = model.tokenizer
             self.name = getattr(model.cfg, "tokenizer_name", None) or model.cfg.model_name
         else:
-            reject_activated_lora(model)
+            weights.reject_activated_lora(model)
             self.hf_model, self.config = model, model.config
             self.fused = FusedModel(model) if model.config.model_type in FUSED_MODEL_TYPES else None
+            # Until there is a lens, these hold the hooks that the user's model had when it was copied.
+            self._hook_tables = weights.get_hook_tables(self.fused.model.modules() if self.fused else ())
         self.architecture = Architecture.from_configs(self.config, None if self.fused else self.lens.cfg)
 
     @staticmethod
@@ -73,7 +75,7 @@ class Backend:
         """The TransformerLens object. That of a `transformers` model is built on first use."""
         with self.lock:
             if self._lens is None:
-                self._set_lens(build_lens(self.hf_model, self.tokenizer, self.name))
+                self._set_lens(weights.build_lens(self.hf_model, self.tokenizer, self.name))
                 self._initial_lens_state = self._get_lens_state()
             return self._lens
 
@@ -107,35 +109,36 @@ class Backend:
         return compute_token_classes(self.tokenizer)
 
     @property
-    def active_edits(self) -> Sequence[tuple[str, Hook]]:
+    def active_edits(self) -> Hooks:
         """The hooks of this thread's open `edit` blocks."""
         return getattr(self._thread_state, "edits", ())
 
     def get_blocks(self, layout: Layout) -> Sequence[nn.Module]:
         return self.fused.blocks if layout == "fused" and self.fused else self.lens.blocks
 
-    def get_roots(self) -> list[nn.Module]:
-        """Return the `transformers` model and, if it has been built, that of the lens."""
-        roots = [self.fused.model if self.fused else self.hf_model, self._lens and self._lens_root]
-        return [root for root in roots if root is not None]
+    def get_weights_digest(self, verify: bool = False) -> str:
+        with self.lock:
+            roots = [self.fused.model if self.fused else self.hf_model, self._lens and self._lens_root]
+            roots, config = [root for root in roots if root is not None], self.config or self.lens.cfg
+            return self._digest.get(roots, config, lambda: self.root, verify)
 
     def get_lens_parameters(self) -> list[nn.Parameter]:
         return [] if self._lens is None else list(self._lens_root.parameters())
 
     def has_user_hooks(self) -> bool:
-        tables = self._hook_tables if self._lens is not None else self._fused_hook_tables
         with self.lock:
-            return any(not is_library_hook(hook) for table in tables if table for hook in table.values())
+            hooks = (hook for table in self._hook_tables if table for hook in table.values())
+            return not all(map(weights.is_library_hook, hooks))
 
     def has_lens_hooks(self) -> bool:
         """Whether any hook point of the lens has a hook, of the user's or of an open `edit` block."""
         return self._lens is not None and any(point._forward_hooks for point in self._hook_points.values())
 
-    def select_layout(self, lengths: Collection[int], hook_names: Collection[str] = ()) -> dict[int, Layout]:
+    def select_layout(self, lengths: Collection[int], edits: Hooks = ()) -> dict[int, Layout]:
         """Return, for each text length, the fastest layout that changes no result under these hooks."""
         if self.has_user_hooks():  # such a hook may index by position, or from the end of a row
             return dict.fromkeys(lengths, "single")
-        architecture, names = self.architecture, {*hook_names, *(name for name, _ in self.active_edits)}
+        architecture, names = self.architecture, {name for name, _ in (*edits, *self.active_edits)}
         layout: Layout = "padded"
         limit = architecture.n_ctx
         if self.fused and names <= self.fused.hook_sites.keys() and self._is_lens_unchanged():
@@ -146,7 +149,7 @@ class Backend:
         return {n: "single" if n > rope_limit else "padded" if n > limit else layout for n in lengths}
 
     @contextmanager
-    def edit(self, hooks: Sequence[tuple[str, Hook]]) -> Iterator[None]:
+    def edit(self, hooks: Hooks) -> Iterator[None]:
         """Apply `hooks` to this thread's forward passes, those that call the lens directly included."""
         previous = self.active_edits
         with self._register_hooks(hooks, is_fused=False):
@@ -160,7 +163,7 @@ class Backend:
         self,
         token_ids: Int[Tensor, "batch pos"],
         readers: Mapping[str, Callable[[Tensor], Any]],
-        edits: Sequence[tuple[str, Hook]] = (),
+        edits: Hooks = (),
         *,
         is_fused: bool = False,
         **inputs: Any,
@@ -173,11 +176,8 @@ class Backend:
             if len(results) == len(readers):
                 raise _PassFinished
 
-        hooks: list[tuple[str, Any]] = [
-            *(self.active_edits if is_fused else ()),
-            *edits,
-            *((name, partial(read, name)) for name in readers),
-        ]
+        hooks = [*(self.active_edits if is_fused else ()), *edits]
+        hooks += [(name, partial(read, name)) for name in readers]
         with self.lock, self._register_hooks(hooks, is_fused), suppress(_PassFinished):
             if is_fused and self.fused:
                 self.fused.model(token_ids, use_cache=False, **inputs)
@@ -189,9 +189,7 @@ class Backend:
             raise HalluscopeError(f"The hook {min(missing)!r} never fired, so this model lacks that signal.")
         return results
 
-    def compute_logits(
-        self, final: Float[Tensor, "row d_model"], is_fused: bool
-    ) -> Float[Tensor, "row vocab"]:
+    def compute_logits(self, final: Float[Tensor, "row d"], is_fused: bool) -> Float[Tensor, "row vocab"]:
         with self.lock:  # another thread's pass has a hook on the unembedding
             if is_fused and self.fused:
                 return self.fused.compute_logits(final)
@@ -239,15 +237,9 @@ class Backend:
     def _set_lens(self, lens: Any) -> None:
         self._lens_root = getattr(lens.eval(), "original_model", lens).eval()
         self._hook_points = lens.hook_dict
-        self._hook_tables = _get_hook_tables(
-            {*lens.modules(), *self._hook_points.values(), *self._lens_root.modules()}
-        )
+        modules = {*lens.modules(), *self._hook_points.values(), *self._lens_root.modules()}
+        self._hook_tables = weights.get_hook_tables(modules)
         self._lens, _backends_by_lens[id(lens)] = lens, self
-
-    @cached_property
-    def _fused_hook_tables(self) -> list[dict]:
-        """These hold the hooks that the user's model had when it was copied."""
-        return _get_hook_tables(list(self.fused.model.modules())) if self.fused else []
 
     def _get_first_weight(self) -> Tensor:
         model = self.fused.model if self._lens is None and self.fused else self._lens_root
@@ -255,29 +247,24 @@ class Backend:
 
     def _get_lens_state(self) -> list:
         """Identify the lens's weights: by address those that it shares, and by content those of its own."""
-        shared = {
-            weight.untyped_storage().data_ptr()
-            for weight in self.hf_model.parameters()
-            if type(weight) is nn.Parameter
-        }
-        return [
-            weight.data_ptr() if weight.untyped_storage().data_ptr() in shared else compute_checksum(weight)
-            for weight in self._lens_root.parameters()
-            if type(weight) is nn.Parameter and not weight.is_meta
-        ] + [
-            compute_checksum(buffer)
-            for buffer in self._lens_root.buffers()
-            if buffer.is_floating_point() and not buffer.is_meta
-        ]
+        originals = [weight for weight in self.hf_model.parameters() if type(weight) is nn.Parameter]
+        shared = {weight.untyped_storage().data_ptr() for weight in originals}
+        state: list = []
+        for weight in self._lens_root.parameters():
+            if type(weight) is nn.Parameter and not weight.is_meta:
+                is_shared = weight.untyped_storage().data_ptr() in shared
+                state.append(weight.data_ptr() if is_shared else weights.compute_checksum(weight))
+        buffers = [b for b in self._lens_root.buffers() if b.is_floating_point() and not b.is_meta]
+        return [*state, *map(weights.compute_checksum, buffers)]
 
     def _is_lens_unchanged(self) -> bool:
         """Whether the lens still computes the `transformers` model. A user may process, move or edit it."""
-        return self._lens is None or (
-            not self.is_processed and self._get_lens_state() == self._initial_lens_state
-        )
+        if self._lens is None:
+            return True
+        return not self.is_processed and self._get_lens_state() == self._initial_lens_state
 
     @contextmanager
-    def _register_hooks(self, hooks: Sequence[tuple[str, Hook]], is_fused: bool) -> Iterator[None]:
+    def _register_hooks(self, hooks: Hooks, is_fused: bool) -> Iterator[None]:
         """Add hooks after any that are there, and remove exactly these."""
         sites: Any = self.fused.hook_sites if is_fused and self.fused else self.lens and self._hook_points
         handles = ExitStack()
@@ -299,7 +286,3 @@ class Backend:
 def _bind_to_thread(hook: Hook) -> Callable[..., Tensor | None]:
     thread = threading.get_ident()
     return lambda module, inputs, output: hook(output) if threading.get_ident() == thread else None
-
-
-def _get_hook_tables(modules: Collection[nn.Module]) -> list[dict]:
-    return [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]

@@ -67,11 +67,6 @@ def retry_with_half_budget[T](run: Callable[[int], T], budget: int) -> T:
     )
 
 
-def concatenate_ranges(starts: Int[np.ndarray, " range"], lengths: Int[np.ndarray, " range"]) -> Indices:
-    """Return `arange(start, start + length)` for every range, concatenated."""
-    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
-
-
 def move_to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy a host array to `device` without waiting for the device's queued work."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))

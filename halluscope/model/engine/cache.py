@@ -17,6 +17,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from halluscope.errors import HalluscopeError
+from halluscope.model.engine.batching import Indices
 from halluscope.model.tokens import Tokens
 
 MEMORY_LIMIT = 4 * 2**30  # bytes that a cache holds without a directory; the oldest shards are evicted first
@@ -81,15 +82,9 @@ class FeatureCache:
     def add(self, texts: Sequence[Tokens], tensors: dict[str, Tensor]) -> Shard:
         name, keys = f"{uuid.uuid4().hex}.safetensors", list(map(compute_text_key, texts))
         starts = np.cumsum([0, *(text.answer_length for text in texts[:-1])])
-        source = (
-            tensors
-            if self._directory is None
-            else _write_shard(self._directory / name, keys, starts, tensors)
-        )
-        shard = self._shards[name] = Shard(keys, starts, frozenset(tensors), source)
-        while (
-            self._directory is None and sum(held.memory_size for held in self._shards.values()) > MEMORY_LIMIT
-        ):
+        path = self._directory and _write_shard(self._directory / name, keys, starts, tensors)
+        shard = self._shards[name] = Shard(keys, starts, frozenset(tensors), path or tensors)
+        while not path and sum(held.memory_size for held in self._shards.values()) > MEMORY_LIMIT:
             del self._shards[next(iter(self._shards))]
         return shard
 
@@ -108,9 +103,7 @@ class FeatureCache:
                 continue
 
 
-def _write_shard(
-    path: Path, keys: list[bytes], starts: Int[np.ndarray, " text"], tensors: dict[str, Tensor]
-) -> Path:
+def _write_shard(path: Path, keys: list[bytes], starts: Indices, tensors: dict[str, Tensor]) -> Path:
     """Write atomically: a shard gets its name only once it is complete."""
     index = {"keys": torch.tensor(list(map(list, keys)), dtype=torch.uint8), "starts": torch.tensor(starts)}
     partial_path = path.with_suffix(".partial")

@@ -1,7 +1,7 @@
-"""Extracted features, read from the cache's shards in the examples' order."""
+"""Computes the features that a cache lacks, and reads them from its shards in the examples' order."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,16 +14,22 @@ from torch import Tensor
 
 from halluscope.errors import InputError
 from halluscope.model.architecture import Architecture
-from halluscope.model.engine.batching import concatenate_ranges, plan_batches
-from halluscope.model.engine.cache import Location, Shard
-from halluscope.model.reducers import Last, Max, Mean, Reducer
-from halluscope.model.signals import Feature, Signal
+from halluscope.model.engine.backend import Backend
+from halluscope.model.engine.batching import plan_batches, retry_with_half_budget
+from halluscope.model.engine.cache import FeatureCache, Location, Shard, compute_text_key
+from halluscope.model.engine.prefix_tree import NodePath, concatenate_ranges
+from halluscope.model.engine.runners import PrefixCache
+from halluscope.model.engine.session import Session, get_default_budget, traverse
+from halluscope.model.hooks import Intervention
+from halluscope.model.signals import Feature, Last, Max, Mean, Reducer, Signal
 from halluscope.model.tokens import Tokens
+from halluscope.progress import track_progress
 
 RESID_MEAN = Feature(Signal("resid_post"), Mean())
 LOOKBACK = Feature(Signal("lookback"), Mean())
 _STORED_REDUCERS = (Mean(), Max(), Last())
 _TRANSFORM_TOKENS = 2**12
+_SHARD_BYTES, _SHARD_TOKENS = 2**26, 2**13
 
 
 class Column(NamedTuple):
@@ -39,7 +45,10 @@ class Column(NamedTuple):
         return ".".join([*parts, signal.intervention.key] if signal.intervention else parts)
 
 
-def get_columns(feature: Feature) -> list[Column]:
+RequiredTensors = dict[str, tuple[Column, int]]  # the column and the layer of each tensor, by its name
+
+
+def _get_columns(feature: Feature) -> list[Column]:
     """A transform may change between fits, so its inputs are stored token by token."""
     reducer = feature.reducer if feature.transform is None and feature.reducer in _STORED_REDUCERS else None
     return [Column(signal, reducer if signal.position == "answer" else Last()) for signal in feature.signals]
@@ -89,7 +98,7 @@ class Features:
         return map(self.take, plan_batches(self.lengths, token_count))
 
     def __getitem__(self, feature: Feature) -> Float[Tensor, "row *shape"]:
-        columns = get_columns(feature)
+        columns = _get_columns(feature)
         if feature.reducer is not None and all(signal.position == "prompt_end" for signal in feature.signals):
             values = feature.compute_token_values(list(map(self._read_column, columns)))  # needs no answer
             return torch.stack([feature.reducer(row) for row in values.split(1)])
@@ -113,11 +122,9 @@ class Features:
 
     def _read_tokens(self, column: Column) -> Float[Tensor, "token layer unit"]:
         values = self._read_column(column)
-        return (
-            values
-            if column.reducer is None
-            else values.repeat_interleave(torch.from_numpy(self.lengths), dim=0)
-        )
+        if column.reducer is None:
+            return values
+        return values.repeat_interleave(torch.from_numpy(self.lengths), dim=0)
 
     def _read_column(self, column: Column) -> Float[Tensor, "row layer unit"]:
         names = [column.get_tensor_name(layer) for layer in column.signal.get_layers(self.architecture)]
@@ -143,3 +150,126 @@ class Features:
             missing = names[is_found.all(1).argmin()]
             raise InputError(f"{missing} was not extracted. Pass its feature to `extract`.")
         return result
+
+
+class ShardBuilder:
+    """Collects the reduced columns of finished texts on the device, and moves them to a cache together."""
+
+    def __init__(self, backend: Backend, cache: FeatureCache, columns: Sequence[Column]) -> None:
+        self.backend, self._cache, self.columns = backend, cache, columns
+        self.texts: list[Tokens] = []
+        self._parts: list[list[Tensor]] = []
+
+    @property
+    def is_full(self) -> bool:
+        byte_count = sum(values.nbytes for part in self._parts for values in part)
+        return byte_count >= _SHARD_BYTES or sum(text.answer_length for text in self.texts) >= _SHARD_TOKENS
+
+    def add(self, session: Session, texts: Sequence[Tokens], paths: Sequence[NodePath]) -> None:
+        answers = [path[text.answer_start : len(text.ids)] for text, path in zip(texts, paths, strict=True)]
+        prompt_ends = np.array([path[text.answer_start - 1] for text, path in zip(texts, paths, strict=True)])
+
+        def read(signal: Signal, reducer: Reducer | None) -> Tensor:
+            if signal.position == "prompt_end":
+                return session.gather(signal, prompt_ends)
+            if reducer is None:
+                return session.gather(signal, np.concatenate(answers))
+            return session.reduce(signal, reducer, answers)
+
+        self._parts.append([read(*column) for column in self.columns])
+        self.texts += texts
+
+    def flush(self) -> Shard:
+        tensors: dict[str, Tensor] = {}
+        for column, parts in zip(self.columns, zip(*self._parts, strict=True), strict=True):
+            by_layer = torch.cat([values.transpose(0, 1) for values in parts], dim=1)
+            self.backend.check_finite(by_layer, column.signal.kind)
+            names = map(column.get_tensor_name, column.signal.get_layers(self.backend.architecture))
+            tensors |= dict(zip(names, by_layer.cpu(), strict=True))
+        shard = self._cache.add(self.texts, tensors)
+        self.texts, self._parts = [], []
+        return shard
+
+
+def extract_features(
+    backend: Backend,
+    cache: FeatureCache,
+    texts: Sequence[Tokens],
+    features: Sequence[Feature],
+    budget: int | None,
+    prefixes: PrefixCache | None = None,
+) -> Features:
+    """Compute the features that `cache` lacks, in passes of `budget` tokens."""
+    keys = list(map(compute_text_key, texts))
+    locations = cache.locate(keys)
+    distinct = dict(zip(keys, zip(texts, locations, strict=True), strict=True))
+    for required in get_required_tensors(features, backend.architecture).values():
+        pending, columns = _find_missing(distinct.values(), required)
+        if pending:
+            for shard in _compute_shards(ShardBuilder(backend, cache, columns), pending, budget, prefixes):
+                for index, key in enumerate(shard.keys):
+                    distinct[key][1].append((shard, index))
+    return Features(texts, backend.architecture, locations)
+
+
+def get_required_tensors(
+    features: Sequence[Feature], architecture: Architecture
+) -> dict[Intervention | None, RequiredTensors]:
+    """Return what a cache must hold for `features`, grouped by the forward pass that computes it."""
+    required: dict[Intervention | None, RequiredTensors] = defaultdict(dict)
+    for column in dict.fromkeys(column for feature in features for column in _get_columns(feature)):
+        for layer in column.signal.get_layers(architecture):
+            required[column.signal.intervention][column.get_tensor_name(layer)] = (column, layer)
+    return required
+
+
+def merge_columns(columns_by_layer: Collection[tuple[Column, int]]) -> list[Column]:
+    """Return one column for each kind, position and reducer, with the union of the layers."""
+    layers = defaultdict(set)
+    for (signal, reducer), layer in columns_by_layer:
+        layers[signal.kind, signal.intervention, signal.position, reducer].add(layer)
+    return [
+        Column(Signal(kind, sorted(indices), intervention, position), reducer)
+        for (kind, intervention, position, reducer), indices in layers.items()
+    ]
+
+
+def _find_missing(
+    located_texts: Collection[tuple[Tokens, list[Location]]], required: RequiredTensors
+) -> tuple[list[Tokens], list[Column]]:
+    """Return the texts that lack any of the tensors, and the columns that any of them lacks."""
+    texts_by_shards = defaultdict(list)
+    for text, locations in located_texts:
+        texts_by_shards[tuple(shard for shard, _ in locations)].append(text)
+    pending, missing_names = [], set()
+    for shards, texts in texts_by_shards.items():
+        if names := set(required).difference(*(shard.names for shard in shards)):
+            pending += texts
+            missing_names |= names
+    return pending, merge_columns([required[name] for name in sorted(missing_names)])
+
+
+def _compute_shards(
+    builder: ShardBuilder, texts: Sequence[Tokens], budget: int | None, prefixes: PrefixCache | None
+) -> list[Shard]:
+    """All columns of `builder` have the same intervention."""
+    backend, signals = builder.backend, [column.signal for column in builder.columns]
+    edits = signals[0].intervention.hooks if signals[0].intervention else ()
+    layouts = backend.select_layout({len(text.ids) for text in texts}, edits)
+    remaining, shards = dict.fromkeys(texts), []
+
+    def run_remaining(budget: int) -> None:
+        for layout in sorted({layouts[len(text.ids)] for text in remaining}):
+            batch = [text for text in remaining if layouts[len(text.ids)] == layout]
+            session = Session(backend, signals, layout, edits)
+            for finished in traverse([session], batch, budget, prefixes):
+                builder.add(session, [batch[index] for index in finished], list(finished.values()))
+                for index in finished:
+                    del remaining[batch[index]]
+                bar.update(len(finished))
+                if builder.is_full:
+                    shards.append(builder.flush())
+
+    with track_progress(name="Extracting", total=len(texts), unit="answer") as bar:
+        retry_with_half_budget(run_remaining, budget or get_default_budget(backend, signals))
+    return [*shards, builder.flush()] if builder.texts else shards

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 lazy from transformers import AttentionInterface
 
 from halluscope.model.hooks import FINAL_HOOK, HOOK_NAMES, Hook
-from halluscope.model.weight_sharing import copy_sharing_weights
+from halluscope.model.weights import copy_sharing_weights
 
 # Tokens of these architectures interact only through the attention interface or a gated delta rule. The tests
 # compare every one with plain `transformers`.
@@ -110,11 +110,12 @@ def _find_child(module: nn.Module, *names: str) -> Any:
 
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple:
-    return active_pass.get().attend(module.layer_idx, query, key, value, options), None
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return active_pass.get().attend(module.layer_idx, query, key, value, options)[None], None
 
 
 def _run_linear_attention(forward: Callable, layer: int, hidden_states: Tensor, **options: Any) -> Tensor:
-    return active_pass.get().run_linear_attention(forward, layer, hidden_states)
+    return active_pass.get().run_linear_attention(forward, layer, hidden_states[0])[None]
 
 
 def _apply_rms_norm(module: Any, hidden: Float[Tensor, "*pos d"]) -> Float[Tensor, "*pos d"]:

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from halluscope.model.engine.batching import Indices, concatenate_ranges
+from halluscope.model.engine.batching import Indices
 from halluscope.model.tokens import CONTEXT, CUE, PROMPT_END, Tokens
 
+Integers = Sequence[int] | np.ndarray
 NodePath = Int[np.ndarray, " pos"]  # a text, as the ids of its nodes from the root
 ROOT: NodePath = np.zeros(0, dtype=np.int64)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class NodeBatch:
     """The nodes of one forward pass. They form segments, each of which extends a path.
 
@@ -30,37 +30,19 @@ class NodeBatch:
     segment_lengths: Int[np.ndarray, " segment"]
     reads_tips: bool  # whether the last node of each segment is read, whatever its role
 
-    @cached_property
-    def first_slot(self) -> int:
-        return len(self.nodes) - int(self.segment_lengths.sum())
-
-    @cached_property
-    def path_starts(self) -> Int[np.ndarray, " segment"]:
-        return self.path_lengths.cumsum() - self.path_lengths
-
-    @cached_property
-    def segments(self) -> Int[np.ndarray, " row"]:
-        return np.repeat(np.arange(len(self.segment_lengths)), self.segment_lengths)
-
-    @cached_property
-    def positions(self) -> Int[np.ndarray, " row"]:
-        return concatenate_ranges(self.path_lengths - self.segment_lengths, self.segment_lengths)
-
-    @cached_property
-    def is_read(self) -> Bool[np.ndarray, " row"]:
-        """Whether a row is an answer token, or predicts one."""
-        is_read = self.roles[self.first_slot :] >= PROMPT_END
-        is_read[self.segment_lengths.cumsum() - 1] |= self.reads_tips
-        return is_read
-
-    @cached_property
-    def read_rows(self) -> Indices:
-        return np.flatnonzero(self.is_read)
-
-    @cached_property
-    def sides(self) -> Bool[np.ndarray, "slot 2"]:
-        """Whether a node counts as context, and whether as new text, in a lookback ratio."""
-        return np.stack([self.roles == CONTEXT, self.roles >= CUE], axis=1)
+    def __post_init__(self) -> None:
+        lengths = self.segment_lengths
+        self.first_slot = len(self.nodes) - int(lengths.sum())
+        self.path_starts: Int[np.ndarray, " segment"] = self.path_lengths.cumsum() - self.path_lengths
+        self.segments: Int[np.ndarray, " row"] = np.repeat(np.arange(len(lengths)), lengths)
+        self.positions: Int[np.ndarray, " row"] = concatenate_ranges(self.path_lengths - lengths, lengths)
+        # A row is read if it is an answer token, or predicts one.
+        self.is_read: Bool[np.ndarray, " row"] = self.roles[self.first_slot :] >= PROMPT_END
+        self.is_read[lengths.cumsum() - 1] |= self.reads_tips
+        self.read_rows: Indices = np.flatnonzero(self.is_read)
+        self._read_entries = (self.path_starts[self.segments] + self.positions)[self.read_rows]
+        # Whether a node counts as context, and whether as new text, in a lookback ratio.
+        self.sides: Bool[np.ndarray, "slot 2"] = np.stack([self.roles == CONTEXT, self.roles >= CUE], axis=1)
 
     def get_read_parents(self) -> Int[np.ndarray, " read_row"]:
         """Return the parent node of each read row. That of a root is meaningless."""
@@ -71,45 +53,37 @@ class NodeBatch:
         totals = np.concatenate([[[0, 0]], self.sides[self.path_slots].cumsum(0)])
         return totals[self._read_entries + 1] - totals[self.path_starts[self.segments[self.read_rows]]]
 
-    @cached_property
-    def _read_entries(self) -> Indices:
-        return (self.path_starts[self.segments] + self.positions)[self.read_rows]
-
 
 class PrefixTree:
     """Nodes get increasing ids as they are added, and keep them when other nodes are pruned."""
 
     def __init__(self) -> None:
         self.nodes, self.token_ids, self.roles = ROOT, ROOT, ROOT
-        self._pending: list[tuple[NodePath, Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]] = []
+        self.pending: list[tuple[NodePath, Integers, Integers]] = []  # the segments of the next batch
         self._next_node = 0
 
-    @property
-    def has_pending_nodes(self) -> bool:
-        return bool(self._pending)
+    def add_text(self, path: NodePath, text: Tokens, end: int | None = None) -> NodePath:
+        """Extend `path`, which holds a prefix of `text`, up to position `end`."""
+        return self.add(path, text.ids.numpy()[len(path) : end], text.roles[len(path) : end])
 
-    def add(
-        self, path: NodePath, token_ids: Sequence[int] | np.ndarray, roles: Sequence[int] | np.ndarray
-    ) -> NodePath:
+    def add(self, path: NodePath, token_ids: Integers, roles: Integers) -> NodePath:
         """Append a segment of tokens to `path`, and return the longer path."""
         if len(token_ids):
             path = np.concatenate([path, np.arange(self._next_node, self._next_node + len(token_ids))])
             self._next_node += len(token_ids)
-            self._pending.append((path, token_ids, roles))
+            self.pending.append((path, token_ids, roles))
         return path
 
     def take_batch(self, reads_tips: bool = False) -> NodeBatch:
         """Return the nodes that were added since the last batch."""
-        paths, token_ids, roles = zip(*self._pending, strict=True)
-        segment_lengths, self._pending = np.array(list(map(len, token_ids))), []
+        paths, token_ids, roles = zip(*self.pending, strict=True)
+        segment_lengths, self.pending = np.array(list(map(len, token_ids))), []
         new_nodes = np.arange(self._next_node - segment_lengths.sum(), self._next_node)
         self.nodes = np.concatenate([self.nodes, new_nodes])
         self.token_ids = np.concatenate([self.token_ids, *token_ids])
         self.roles = np.concatenate([self.roles, *roles])
-        path_slots, path_lengths = self.find_slots(np.concatenate(paths)), np.array(list(map(len, paths)))
-        return NodeBatch(
-            self.nodes, self.token_ids, self.roles, path_slots, path_lengths, segment_lengths, reads_tips
-        )
+        slots, lengths = self.find_slots(np.concatenate(paths)), np.array(list(map(len, paths)))
+        return NodeBatch(self.nodes, self.token_ids, self.roles, slots, lengths, segment_lengths, reads_tips)
 
     def find_slots(self, nodes: Indices) -> Indices:
         is_unpruned = len(self.nodes) == self._next_node
@@ -133,3 +107,8 @@ def sort_depth_first(texts: Sequence[Tokens]) -> tuple[Indices, Int[np.ndarray, 
         shared_lengths.append(differences[0] if len(differences) else length)
         previous = key
     return np.array(order, dtype=np.int64), np.array(shared_lengths, dtype=np.int64)
+
+
+def concatenate_ranges(starts: Int[np.ndarray, " range"], lengths: Int[np.ndarray, " range"]) -> Indices:
+    """Return `arange(start, start + length)` for every range, concatenated."""
+    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())

@@ -1,8 +1,8 @@
-"""The three ways to run a batch of new nodes through the model. All return the same captures."""
+"""The three ways to run a batch of new nodes through the model, and the KV cache of recent prefixes."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,14 @@ from torch.nn.functional import pad
 lazy from transformers import DynamicCache
 
 from halluscope.errors import HalluscopeError
-from halluscope.model.engine.attention import AttentionPlan, AttentionSettings, compute_pattern
+from halluscope.model.engine import attention
+from halluscope.model.engine.attention import AttentionSettings, Cached, Hidden, Outputs, Queries
 from halluscope.model.engine.backend import Backend, Layout
 from halluscope.model.engine.batching import Indices, RowBuffer, move_to_device
 from halluscope.model.engine.fused_model import active_pass
-from halluscope.model.engine.linear_attention import LinearAttentionCache
-from halluscope.model.engine.prefix_tree import NodeBatch
-from halluscope.model.hooks import HOOK_NAMES, Hook
+from halluscope.model.engine.prefix_tree import ROOT, NodeBatch, NodePath, PrefixTree
+from halluscope.model.hooks import HOOK_NAMES, Hooks
+from halluscope.model.tokens import PROMPT_END, Tokens
 
 # What can be captured of attention, besides the kinds of signal that are a hook's activation.
 SIDE_SUMS = "side_sums"  # `row head 2`: attention summed over the context, and over the new text
@@ -30,35 +31,59 @@ PATTERN = "pattern"  # `row head key`, for a tree that holds one path
 
 Capture = tuple[str, int]  # a kind and a layer
 Captured = dict[Capture, Float[Tensor, "read_row *unit"]]
-KeysAndValues = list[tuple[Float[Tensor, "slot kv_head d"], Float[Tensor, "slot kv_head d"]]]  # by layer
+KeysAndValues = list[tuple[Cached, Cached]]  # by layer
 
+PREFIX_CACHE_BYTES = 2**29  # on the model's device; the least recently used prefixes are evicted first
 _INDICATOR_WIDTH = 8  # two columns are used, and the kernels need aligned widths
 # cuDNN is left out, because it compiles a kernel for every new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Runner(ABC):
-    def __init__(
-        self, backend: Backend, captures: Collection[Capture], edits: Sequence[tuple[str, Hook]]
-    ) -> None:
-        self.backend, self.captures, self.edits = backend, captures, edits
+@dataclass(eq=False)
+class Runner:
+    """Each segment's whole path in a row of its own of the lens, padded on the right. Nothing is cached."""
 
-    @abstractmethod
+    backend: Backend
+    captures: Collection[Capture]
+    edits: Hooks = ()
+
     def run(self, batch: NodeBatch) -> Captured:
         """Run one forward pass, as far as the last capture."""
+        # A row is padded with its last token: an untrained pad token could overflow, and 0 * inf is NaN.
+        offsets = np.minimum(np.arange(batch.path_lengths.max()), batch.path_lengths[:, None] - 1)
+        slots = batch.path_slots[batch.path_starts[:, None] + offsets]
+        read_index = batch.segments[batch.read_rows], batch.positions[batch.read_rows]
+        return self._run_lens(batch.token_ids[slots], batch.sides[slots], read_index)
 
-    @abstractmethod
     def prune(self, slots: Indices, nodes: Indices) -> None:
         """Drop the cached state of all but these slots, which hold these nodes."""
 
+    def _run_lens(
+        self, token_ids: Int[np.ndarray, "text pos"], sides: np.ndarray, read_index: tuple, **inputs: Any
+    ) -> Captured:
+        """`sides` is shaped `text key 2`, and `read_index` has the text and the position of each read row."""
+        device = self.backend.device
+        texts, positions = (move_to_device(index, device) for index in read_index)
+        side_weights = move_to_device(sides, device).float()
+
+        def read(kind: str, activation: Tensor) -> Tensor:
+            if kind in HOOK_NAMES:
+                return activation.to(device)[texts, positions]
+            rows = activation.to(device)[texts, :, positions].float()
+            return rows if kind == PATTERN else rows @ side_weights[texts]
+
+        readers = {_get_hook_name(capture): partial(read, capture[0]) for capture in self.captures}
+        results = self.backend.run(move_to_device(token_ids, device), readers, self.edits, **inputs)
+        return {capture: results[_get_hook_name(capture)] for capture in self.captures}
+
 
 def create_runner(
-    backend: Backend, layout: Layout, captures: Collection[Capture], edits: Sequence[tuple[str, Hook]] = ()
+    backend: Backend, layout: Layout, captures: Collection[Capture], edits: Hooks = ()
 ) -> Runner:
-    runners: dict[Layout, type[Runner]] = {"fused": FusedRunner, "masked": MaskedRunner}
-    return runners.get(layout, PaddedRunner)(backend, captures, edits)
+    return {"fused": FusedRunner, "masked": MaskedRunner}.get(layout, Runner)(backend, captures, edits)
 
 
+@dataclass(eq=False)
 class FusedRunner(Runner):
     """The new nodes in one row of the fused model, with prefix-tree attention and a KV cache.
 
@@ -66,19 +91,19 @@ class FusedRunner(Runner):
     kernel's output in them is the attention summed over each side, so no pattern is materialized.
     """
 
-    def __init__(
-        self, backend: Backend, captures: Collection[Capture], edits: Sequence[tuple[str, Hook]]
-    ) -> None:
-        super().__init__(backend, captures, edits)
+    def __post_init__(self) -> None:
+        self.layer_count = max((layer + (kind != "resid_pre") for kind, layer in self.captures), default=0)
         self._keys: dict[int, RowBuffer] = defaultdict(RowBuffer)
         self._values: dict[int, RowBuffer] = defaultdict(RowBuffer)
-        self._linear_caches: dict[int, LinearAttentionCache] = defaultdict(LinearAttentionCache)
+        self._linear_caches: dict[int, attention.LinearAttentionCache] = defaultdict(
+            attention.LinearAttentionCache
+        )
 
     def run(self, batch: NodeBatch) -> Captured:
         device = self.backend.device
         self._batch = batch
         self._captured: Captured = {}
-        self._plans: dict[tuple, AttentionPlan] = {}
+        self._plans: dict[tuple, attention.AttentionPlan] = {}
         self._read_rows = None if batch.is_read.all() else move_to_device(batch.read_rows, device)
         self._set_indicators(batch)
         hooks = {_get_hook_name(capture): capture for capture in self.captures if capture[0] in HOOK_NAMES}
@@ -86,10 +111,8 @@ class FusedRunner(Runner):
         if len(hooks) < len(self.captures):  # the pass must go on past the last attention that is read
             last_layer = max(layer for kind, layer in self.captures if kind not in HOOK_NAMES)
             readers.setdefault(HOOK_NAMES["z"].format(last_layer), lambda value: None)
-        token_ids, positions = (
-            move_to_device(array[None], device)
-            for array in (batch.token_ids[batch.first_slot :], batch.positions)
-        )
+        token_ids = move_to_device(batch.token_ids[None, batch.first_slot :], device)
+        positions = move_to_device(batch.positions[None], device)
         with self.backend.lock, active_pass.set(self), sdpa_kernel(_KERNELS):  # a process-wide setting
             results = self.backend.run(token_ids, readers, self.edits, is_fused=True, position_ids=positions)
         captured, self._captured, self._plans = self._captured, {}, {}
@@ -112,40 +135,27 @@ class FusedRunner(Runner):
         for layer, (key, value) in enumerate(cached):
             self._append(layer, key, value)
 
-    def attend(
-        self,
-        layer: int,
-        query: Float[Tensor, "1 head row d"],
-        key: Float[Tensor, "1 kv_head row d"],
-        value: Float[Tensor, "1 kv_head row d"],
-        options: Mapping[str, Any],
-    ) -> Float[Tensor, "1 row head d"]:
+    def attend(self, layer: int, query: Queries, key: Cached, value: Cached, options: Mapping) -> Outputs:
         """Called by the model's attention modules, with `transformers`' attention options."""
         architecture, width = self.backend.architecture, value.shape[-1]
-        settings = AttentionSettings(
-            scale=options.get("scaling") or width**-0.5,
-            window=architecture.sliding_window if layer in architecture.sliding_layers else None,
-            softcap=options.get("softcap"),
-            sinks=options.get("s_aux"),
-        )
-        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        window = architecture.sliding_window if layer in architecture.sliding_layers else None
+        scale = options.get("scaling") or width**-0.5
+        settings = AttentionSettings(scale, window, options.get("softcap"), sinks=options.get("s_aux"))
         if has_sums := (SIDE_SUMS, layer) in self.captures:
             query = pad(query, (0, _INDICATOR_WIDTH))
         keys, values = self._append(layer, key, value)
         plan_key = (settings.window, settings.needs_eager, query.device, query.shape[1] // key.shape[1])
         if plan_key not in self._plans:
-            self._plans[plan_key] = AttentionPlan(self._batch, *plan_key[:3])
+            self._plans[plan_key] = attention.AttentionPlan(self._batch, *plan_key[:3])
         output = self._plans[plan_key].attend(query, keys, values, settings, _INDICATOR_WIDTH * has_sums)
         if has_sums:
             self._captured[SIDE_SUMS, layer] = self._select_read(output[..., width : width + 2])
         if (PATTERN, layer) in self.captures:
             self._captured[PATTERN, layer] = self._compute_read_pattern(query, keys, settings)
-        return output[None, ..., :width]
+        return output[..., :width]
 
-    def run_linear_attention(
-        self, forward: Callable, layer: int, hidden: Float[Tensor, "1 row d_model"]
-    ) -> Float[Tensor, "1 row d_model"]:
-        return self._linear_caches[layer].run(forward, self._batch, hidden[0])[None]
+    def run_linear_attention(self, forward: Callable, layer: int, hidden: Hidden) -> Hidden:
+        return self._linear_caches[layer].run(forward, self._batch, hidden)
 
     def _set_indicators(self, batch: NodeBatch) -> None:
         indicators = np.pad(batch.sides[batch.first_slot :], [(0, 0), (0, _INDICATOR_WIDTH - 2)])
@@ -163,10 +173,7 @@ class FusedRunner(Runner):
         return values if self._read_rows is None else values.index_select(0, self._read_rows)
 
     def _compute_read_pattern(
-        self,
-        query: Float[Tensor, "row head d"],
-        keys: Float[Tensor, "slot kv_head d"],
-        settings: AttentionSettings,
+        self, query: Queries, keys: Cached, settings: AttentionSettings
     ) -> Float[Tensor, "read_row head slot"]:
         query, keys = self._select_read(query), keys.to(self._indicators.device)
         distance = self._batch.positions[self._batch.read_rows, None] - np.arange(len(keys))
@@ -175,48 +182,17 @@ class FusedRunner(Runner):
         axes = {"r": query.shape[1] // keys.shape[1]}
         if not len(query):
             return query.new_zeros(0, query.shape[1], len(keys))
-        pattern = compute_pattern(
-            rearrange(query, "row (kv_head r) d -> 1 kv_head (r row) d", **axes),
-            keys.transpose(0, 1)[None],
-            repeat(bias, "row slot -> 1 1 (r row) slot", **axes),
-            settings,
-        )
+        query = rearrange(query, "row (kv_head r) d -> 1 kv_head (r row) d", **axes)
+        bias = repeat(bias, "row slot -> 1 1 (r row) slot", **axes)
+        pattern = attention.compute_pattern(query, keys.transpose(0, 1)[None], bias, settings)
         return rearrange(pattern, "1 kv_head (r row) slot -> row (kv_head r) slot", **axes)
 
 
-class _LensRunner(Runner):
-    """Runs through TransformerLens, whose attention is eager."""
-
-    def _run_lens(
-        self,
-        token_ids: Int[np.ndarray, "text pos"],
-        sides: np.ndarray,
-        read_index: tuple[Indices, Indices],
-        **inputs: Any,
-    ) -> Captured:
-        """`sides` is shaped `text key 2`, and `read_index` has the text and the position of each read row."""
-        device = self.backend.device
-        texts, positions = (move_to_device(index, device) for index in read_index)
-        side_weights = move_to_device(sides, device).float()
-
-        def read(kind: str, activation: Tensor) -> Tensor:
-            if kind in HOOK_NAMES:
-                return activation.to(device)[texts, positions]
-            rows = activation.to(device)[texts, :, positions].float()
-            return rows if kind == PATTERN else rows @ side_weights[texts]
-
-        readers = {_get_hook_name(capture): partial(read, capture[0]) for capture in self.captures}
-        results = self.backend.run(move_to_device(token_ids, device), readers, self.edits, **inputs)
-        return {capture: results[_get_hook_name(capture)] for capture in self.captures}
-
-
-class MaskedRunner(_LensRunner):
+@dataclass(eq=False)
+class MaskedRunner(Runner):
     """The new nodes in one row of a user's bridge, under a tree-shaped mask, with a `transformers` cache."""
 
-    def __init__(
-        self, backend: Backend, captures: Collection[Capture], edits: Sequence[tuple[str, Hook]]
-    ) -> None:
-        super().__init__(backend, captures, edits)
+    def __post_init__(self) -> None:
         self._cache: Any = DynamicCache()
 
     def run(self, batch: NodeBatch) -> Captured:
@@ -245,20 +221,58 @@ class MaskedRunner(_LensRunner):
             layer.keys, layer.values = layer.keys[:, :, indices], layer.values[:, :, indices]
 
 
-class PaddedRunner(_LensRunner):
-    """Each segment's whole path in a row of its own, padded on the right. Nothing is cached."""
-
-    def run(self, batch: NodeBatch) -> Captured:
-        # A row is padded with its last token: an untrained pad token could overflow, and 0 * inf is NaN.
-        offsets = np.minimum(np.arange(batch.path_lengths.max()), batch.path_lengths[:, None] - 1)
-        slots = batch.path_slots[batch.path_starts[:, None] + offsets]
-        read_index = batch.segments[batch.read_rows], batch.positions[batch.read_rows]
-        return self._run_lens(batch.token_ids[slots], batch.sides[slots], read_index)
-
-    def prune(self, slots: Indices, nodes: Indices) -> None:
-        pass
-
-
 def _get_hook_name(capture: Capture) -> str:
     kind, layer = capture
     return HOOK_NAMES.get(kind, HOOK_NAMES["lookback"]).format(layer)
+
+
+class PrefixCache:
+    """The keys and values of recent system prompts and passages, in one exact model.
+
+    A prefix runs in passes of its own, and ends at one of `Tokens.prefix_ends`, whether or not it is cached.
+    So earlier calls change no result, not even its rounding.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[bytes, KeysAndValues] = {}
+
+    def restore(self, runner: Runner, tree: PrefixTree, texts: Sequence[Tokens], budget: int) -> NodePath:
+        """Put the longest prefix that all `texts` share into an empty runner and tree. Return its path."""
+        architecture, first = runner.backend.architecture, texts[0]
+        is_recurrent = len(architecture.attention_layers) < architecture.n_layers
+        if not isinstance(runner, FusedRunner) or runner.edits or is_recurrent or not runner.layer_count:
+            return ROOT
+        ends = [
+            end
+            for end in first.prefix_ends
+            if first.roles[:end].max() < PROMPT_END  # a cached row has no signals to read
+            if all(np.array_equal(text.sort_key[:end], first.sort_key[:end]) for text in texts)
+        ]
+        with runner.backend.lock, torch.no_grad():
+            return self._restore(runner, tree, first, ends, budget)
+
+    def _restore(
+        self, runner: FusedRunner, tree: PrefixTree, text: Tokens, ends: list[int], budget: int
+    ) -> NodePath:
+        if not ends:
+            return ROOT
+        key, layer_count = text.sort_key[: ends[-1]].tobytes(), runner.layer_count
+        entry = self._entries.pop(key, [])
+        if len(entry) < layer_count:
+            prefix_runner, prefix_tree = FusedRunner(runner.backend, {("z", layer_count - 1)}), PrefixTree()
+            path = self._restore(prefix_runner, prefix_tree, text, ends[:-1], budget)
+            while len(path) < ends[-1]:
+                path = prefix_tree.add_text(path, text, min(len(path) + budget, ends[-1]))
+                prefix_runner.run(prefix_tree.take_batch())
+            entry = prefix_runner.copy_keys_and_values()
+        if _count_bytes(entry) <= PREFIX_CACHE_BYTES:
+            self._entries[key] = entry
+        while sum(map(_count_bytes, self._entries.values())) > PREFIX_CACHE_BYTES:
+            del self._entries[next(iter(self._entries))]
+        path = tree.add_text(ROOT, text, ends[-1])
+        runner.restore(tree.take_batch(), entry[:layer_count])
+        return path
+
+
+def _count_bytes(entry: KeysAndValues) -> int:
+    return sum(keys.nbytes + values.nbytes for keys, values in entry)

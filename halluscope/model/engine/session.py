@@ -1,7 +1,7 @@
-"""Runs a growing prefix tree through the model, and reduces its signals on the device."""
+"""Runs a growing prefix tree through the model, a token budget at a time, and reduces its signals."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,15 +10,17 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from halluscope.model.engine.backend import Backend, Layout
+from halluscope.model.engine.backend import TREE_LAYOUTS, Backend, Layout
 from halluscope.model.engine.batching import Indices, RowBuffer, get_pass_budget, move_to_device, plan_batches
 from halluscope.model.engine.overlap import compute_overlap
-from halluscope.model.engine.prefix_tree import ROOT, NodeBatch, NodePath, PrefixTree
-from halluscope.model.engine.runners import SIDE_SUMS, Captured, create_runner
-from halluscope.model.hooks import Hook
-from halluscope.model.reducers import Last, Max, Reducer
-from halluscope.model.signals import Signal
-from halluscope.model.tokens import ANSWER
+from halluscope.model.engine.prefix_tree import ROOT, NodeBatch, NodePath, PrefixTree, sort_depth_first
+from halluscope.model.engine.runners import SIDE_SUMS, Captured, PrefixCache, create_runner
+from halluscope.model.hooks import Hooks
+from halluscope.model.signals import Last, Max, Reducer, Signal
+from halluscope.model.tokens import ANSWER, Tokens
+
+Values = Float[Tensor, "row layer unit"]
+Segments = list[tuple[int, int, int]]  # each is a text's index, and a range of its positions
 
 _CPU_LOGIT_ROWS, _GPU_LOGIT_ROWS = 256, 2048
 # The kind that is stored for each kind of signal, where the two differ.
@@ -40,7 +42,7 @@ class Session:
         backend: Backend,
         signals: Sequence[Signal],
         layout: Layout,
-        edits: Sequence[tuple[str, Hook]] = (),
+        edits: Hooks = (),
         *,
         for_generation: bool = False,
     ) -> None:
@@ -48,9 +50,8 @@ class Session:
         self._for_generation, self._device = for_generation, backend.device
         layers = defaultdict(set)
         for signal in signals:
-            layers[_STORED_KINDS.get(signal.kind, signal.kind)].update(
-                signal.get_layers(backend.architecture)
-            )
+            kind = _STORED_KINDS.get(signal.kind, signal.kind)
+            layers[kind].update(signal.get_layers(backend.architecture))
         self._layers = {kind: sorted(indices) for kind, indices in layers.items()}
         captures = {(kind, layer) for kind in layers.keys() - {"overlap"} for layer in layers[kind]}
         self.runner = create_runner(backend, layout, captures, edits)
@@ -61,15 +62,15 @@ class Session:
 
     def run(self, *, with_gradients: bool = False) -> None:
         """Run one forward pass over the nodes that were added since the last."""
-        if self.tree.has_pending_nodes:
-            with torch.set_grad_enabled(with_gradients):
-                self._run_pending_nodes()
-
-    def _run_pending_nodes(self) -> None:
-        batch = self.tree.take_batch(self._for_generation)
-        captured = self.runner.run(batch) if self.runner.captures else {}
-        if not len(batch.read_rows):
+        if not self.tree.pending:
             return
+        batch = self.tree.take_batch(self._for_generation)
+        with torch.set_grad_enabled(with_gradients):
+            captured = self.runner.run(batch) if self.runner.captures else {}
+            if len(batch.read_rows):
+                self._store(batch, captured)
+
+    def _store(self, batch: NodeBatch, captured: Captured) -> None:
         parents = batch.get_read_parents()
         self._read_nodes = np.concatenate([self._read_nodes, batch.nodes[batch.first_slot + batch.read_rows]])
         self._read_parents = np.concatenate([self._read_parents, parents])
@@ -78,16 +79,14 @@ class Session:
         if self._needs_likelihood:
             self._values["likelihood"].append(self._compute_answer_likelihood(batch, parents))
 
-    def gather(self, signal: Signal, nodes: Indices) -> Float[Tensor, "node layer unit"]:
+    def gather(self, signal: Signal, nodes: Indices) -> Values:
         """Return a signal at answer tokens or, if its position is "prompt_end", at the ends of prompts."""
         if signal.kind == "likelihood" and signal.position == "prompt_end":
             return self._compute_likelihood(nodes, None)
         values, rows = self._locate(signal, nodes)
         return self._select_layers(signal, values.index_select(0, rows))
 
-    def reduce(
-        self, signal: Signal, reducer: Reducer, answers: Sequence[NodePath]
-    ) -> Float[Tensor, "answer layer unit"]:
+    def reduce(self, signal: Signal, reducer: Reducer, answers: Sequence[NodePath]) -> Values:
         """Return the `Mean`, `Max` or `Last` of a signal over the nodes of each answer."""
         if isinstance(reducer, Last):
             return self.gather(signal, np.array([answer[-1] for answer in answers]))
@@ -129,9 +128,7 @@ class Session:
             for buffer in self._values.values():
                 buffer.select(move_to_device(rows, self._device))
 
-    def _compute_values(
-        self, kind: str, layers: Sequence[int], batch: NodeBatch, captured: Captured
-    ) -> Float[Tensor, "read_row layer unit"]:
+    def _compute_values(self, kind: str, layers: list[int], batch: NodeBatch, captured: Captured) -> Values:
         if kind == "overlap":
             overlap = compute_overlap(batch, self.backend.token_classes)
             return move_to_device(overlap[:, None].astype(np.float32), self._device)
@@ -147,7 +144,7 @@ class Session:
             return z
         return pad(z.unflatten(1, (head_count, -1)), (0, d_head - z.shape[1] // head_count)).flatten(1)
 
-    def _locate(self, signal: Signal, nodes: Indices) -> tuple[Float[Tensor, "row layer unit"], Tensor]:
+    def _locate(self, signal: Signal, nodes: Indices) -> tuple[Values, Tensor]:
         """Return the stored values of the signal's kind, and the row of each node among them."""
         rows = self._read_nodes.searchsorted(nodes)
         if signal.kind == "lookback" and signal.position == "answer":
@@ -155,9 +152,7 @@ class Session:
         kind = signal.kind if signal.kind == "likelihood" else _STORED_KINDS.get(signal.kind, signal.kind)
         return self._values[kind].rows, move_to_device(rows, self._device)
 
-    def _select_layers(
-        self, signal: Signal, values: Float[Tensor, "row stored unit"]
-    ) -> Float[Tensor, "row layer unit"]:
+    def _select_layers(self, signal: Signal, values: Values) -> Values:
         layers = signal.get_layers(self.backend.architecture)
         stored = self._layers[_STORED_KINDS.get(signal.kind, signal.kind)]
         if layers == stored:
@@ -207,9 +202,66 @@ def get_default_budget(backend: Backend, signals: Sequence[Signal]) -> int:
 def estimate_bytes_per_token(backend: Backend, signals: Sequence[Signal]) -> int:
     """Estimate what a session retains for a token: keys, values, and its signals with a float32 copy."""
     architecture = backend.architecture
-    read_layers = {
-        (s.kind, layer) for s in signals if "lookback" not in s.kind for layer in s.get_layers(architecture)
-    }
+    wide_signals = [signal for signal in signals if "lookback" not in signal.kind]
+    read_layers = {(signal.kind, i) for signal in wide_signals for i in signal.get_layers(architecture)}
     kv_heads = getattr(backend.config, "num_key_value_heads", None) or architecture.n_heads
     cache_values = 2 * architecture.n_layers * kv_heads * architecture.d_head
     return backend.dtype.itemsize * (cache_values + 2 * len(read_layers) * architecture.d_model)
+
+
+def traverse(
+    sessions: Sequence[Session],
+    texts: Sequence[Tokens],
+    budget: int,
+    prefixes: PrefixCache | None,
+    *,
+    prune: bool = True,
+) -> Iterator[dict[int, NodePath]]:
+    """Run `texts` through sessions of one layout. Yield the paths that each pass completes, by text index.
+
+    With `prune`, a text's signals can be read only until the next pass.
+    """
+    layout, path = sessions[0].layout, ROOT
+    if prefixes and len(sessions) == 1:
+        path = prefixes.restore(sessions[0].runner, sessions[0].tree, texts, budget)
+    if layout in TREE_LAYOUTS:
+        passes = _plan_tree_passes(texts, budget, len(path))
+    else:
+        passes = _plan_padded_passes(texts, 1 if layout == "single" else budget)
+    for segments in passes:
+        finished = {}
+        for index, start, end in segments:
+            path = [session.tree.add_text(path[:start], texts[index], end) for session in sessions][0]
+            if end == len(texts[index].ids):
+                finished[index] = path
+        for session in sessions:
+            session.run()
+        if finished:
+            yield finished
+        for session in sessions if prune else ():
+            session.prune([path] if layout in TREE_LAYOUTS else [])
+
+
+def _plan_tree_passes(texts: Sequence[Tokens], budget: int, prefix_length: int) -> Iterator[Segments]:
+    """Fill each pass with the next nodes in depth-first order."""
+    order, shared_lengths = sort_depth_first(texts)
+    shared_lengths[0] = prefix_length  # already in the tree
+    lengths = np.array([len(texts[index].ids) for index in order])
+    node_ends = (lengths - shared_lengths).cumsum()  # each text's end, among the nodes in depth-first order
+    node_starts, shifts = node_ends - (lengths - shared_lengths), lengths - node_ends
+    for nodes in plan_batches(np.ones(node_ends[-1], dtype=np.int64), budget):
+        first, stop = nodes[0], nodes[-1] + 1
+        # A duplicate has no node of its own, and belongs to the pass that completes its original.
+        last_rank = max(node_ends.searchsorted(stop, "right"), node_starts.searchsorted(stop))
+        ranks = np.arange(node_ends.searchsorted(first, "right"), last_rank)
+        starts = np.maximum(first, node_starts[ranks]) + shifts[ranks]
+        ends = np.minimum(stop, node_ends[ranks]) + shifts[ranks]
+        yield list(zip(order[ranks].tolist(), starts, ends, strict=True))
+
+
+def _plan_padded_passes(texts: Sequence[Tokens], budget: int) -> Iterator[Segments]:
+    """Batch whole texts of similar length."""
+    lengths = np.array([len(text.ids) for text in texts])
+    order = np.argsort(-lengths, kind="stable")
+    for batch in plan_batches(lengths[order], budget):
+        yield [(index, 0, lengths[index]) for index in order[batch].tolist()]
