@@ -8,18 +8,9 @@ from jaxtyping import Float
 from scipy.special import logit
 
 from halluscope.plots.canvas import Figure, Panel, build_figure
-from halluscope.plots.panels import build_row_axis, build_text_trace, build_token_heatmap
-from halluscope.plots.style import (
-    BLACK,
-    BLUE_SCALE,
-    COLORBAR_WIDTH,
-    GRAY,
-    HALLUCINATED_COLOR,
-    ORANGE_SCALE,
-    TRUTHFUL_COLOR,
-)
+from halluscope.plots.panels import build_token_heatmap, build_token_text_panel
+from halluscope.plots.style import BLACK, BLUE_SCALE, COLORBAR_WIDTH, GRAY, ORANGE_SCALE, get_sign_colors
 from halluscope.plots.text import escape_text, truncate_text
-from halluscope.plots.token_text import build_token_text_panel
 
 _MAX_LISTED_HEADS = 8
 
@@ -47,7 +38,7 @@ def answer(
     # Last-token features would otherwise dominate the color scale.
     non_final_values = values[:, : max(1, len(tokens) - 1)]
     limit = np.quantile(np.abs(non_final_values), 0.99, method="higher")
-    heatmap = build_token_heatmap(values, probe_names, list(tokens.token), 0, limit=limit)
+    heatmap = build_token_heatmap(values, probe_names, list(tokens.token), center=0, limit=limit)
     heatmap.title = "Contribution to the logit, by probe and token"
     risks = build_token_text_panel(list(tokens.token), tokens.risk, "risk", 1)
     panels = risks, heatmap, _build_waterfall_panel(contributions, threshold)
@@ -76,7 +67,8 @@ def lookback(table: pd.DataFrame, tokens: Sequence[str], notes: Sequence[str] = 
         tokens: The text of each answer token.
         notes: Lines of text under the title.
     """
-    panel = build_token_heatmap(table.to_numpy(), _format_head_names(table.index), tokens, None, limit=1)
+    names = _format_head_names(table.index)
+    panel = build_token_heatmap(table.to_numpy(), names, tokens, center=None, limit=1)
     scale_note = "Near 1, the head attends to the prompt; near 0, to the answer."
     return build_figure("Lookback ratio by token and head", panel, notes=[scale_note, *notes])
 
@@ -92,7 +84,7 @@ def activations(table: pd.DataFrame, tokens: Sequence[str], names: Sequence[str]
     if not len(table):
         panel = build_token_text_panel(tokens, np.zeros(len(tokens)), "activation", 1)
         return build_figure("No latent fired", panel)
-    panel = build_token_heatmap(table.to_numpy(), names, tokens, None, colorscale=ORANGE_SCALE)
+    panel = build_token_heatmap(table.to_numpy(), names, tokens, center=None, colorscale=ORANGE_SCALE)
     return build_figure("Latent activations by token", panel)
 
 
@@ -124,7 +116,7 @@ def by_layer(table: pd.DataFrame, tokens: Sequence[str], title: str) -> Figure:
         title: The figure title.
     """
     names = [f"layer {layer}" for layer in table.index]
-    return build_figure(title, build_token_heatmap(table.to_numpy(), names, tokens, 0))
+    return build_figure(title, build_token_heatmap(table.to_numpy(), names, tokens, center=0))
 
 
 def pattern(weights: Float[np.ndarray, "query key"], tokens: Sequence[str], title: str) -> Figure:
@@ -136,7 +128,7 @@ def pattern(weights: Float[np.ndarray, "query key"], tokens: Sequence[str], titl
         title: The figure title.
     """
     names = [f"from {position}: {token}" for position, token in enumerate(tokens)]
-    panel = build_token_heatmap(weights, names, tokens, None, limit=1, ygap=0)
+    panel = build_token_heatmap(weights, names, tokens, center=None, limit=1, ygap=0)
     panel.y_axis = panel.x_axis | {"tickangle": 0, "range": panel.x_axis["range"][::-1]}
     panel.left_margin = panel.bottom_margin + 8
     panel.height = panel.width
@@ -151,31 +143,17 @@ def _build_waterfall_panel(contributions: pd.DataFrame, threshold: float) -> Pan
     values = contributions.contribution.to_numpy()
     names, lengths = [*contributions.part, "logit"], np.r_[values, values.sum()]
     starts = np.r_[values.cumsum() - values, 0]
-    bars = {
-        "type": "bar",
-        "orientation": "h",
-        "base": starts,
-        "x": lengths,
-        "y": np.arange(len(names)),
-        "marker": {"color": [GRAY, *np.where(values[1:] > 0, HALLUCINATED_COLOR, TRUTHFUL_COLOR), BLACK]},
-        "hovertext": [f"{escape_text(name)}: {x:+z.3f}" for name, x in zip(names, lengths, strict=True)],
-        "hoverinfo": "text",
-    }
     can_flag = threshold < 1
     threshold_logits = [float(logit(max(threshold, 1e-9)))] if can_flag else []
     extents = np.r_[starts, values.sum(), threshold_logits]
     padding = 0.04 * np.ptp(extents) or 1
     x_range = [extents.min() - padding, extents.max() + padding]
     texts = [f" {length:+z.2f}".replace("-", "−") for length in lengths]
-    value_labels = build_text_trace([x_range[1]] * len(names), range(len(names)), texts, "middle right")
-    y_axis, left_margin = build_row_axis(names, 26)
-    return Panel(
-        [bars, value_labels],
-        22 * len(names),
-        f"Cumulative logit ({'dotted line: the threshold' if can_flag else 'the threshold flags no answer'})",
-        x_axis={"title": "risk logit", "range": x_range},
-        y_axis=y_axis,
-        left_margin=left_margin,
-        right_margin=COLORBAR_WIDTH,
-        vertical_lines=threshold_logits,
-    )
+    hover_texts = [f"{escape_text(name)}: {x:+z.3f}" for name, x in zip(names, lengths, strict=True)]
+    note = "dotted line: the threshold" if can_flag else "the threshold flags no answer"
+    panel = Panel(22 * len(names), {"title": "risk logit", "range": x_range}, right_margin=COLORBAR_WIDTH)
+    panel.title, panel.vertical_lines = f"Cumulative logit ({note})", threshold_logits
+    panel.set_row_axis(names, 26)
+    panel.add_bars(lengths, [GRAY, *get_sign_colors(values[1:]), BLACK], base=starts, hovertext=hover_texts)
+    panel.add_texts([x_range[1]] * len(names), range(len(names)), texts, "right")
+    return panel

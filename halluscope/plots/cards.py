@@ -1,39 +1,19 @@
 """The HTML displays of objects in a notebook."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
 from markupsafe import Markup
 
-from halluscope.plots.latents import (
-    NO_LATENTS_MESSAGE,
-    format_effect,
-    format_latent_statistics,
-    split_output_tokens,
-    summarize_causal_test,
-)
-from halluscope.plots.markup import (
-    render_captioned,
-    render_card,
-    render_definitions,
-    render_details,
-    render_key_values,
-    render_note,
-    render_shaded_tokens,
-    render_table,
-    render_tag,
-    render_title,
-    render_token_boundaries,
-    render_token_list,
-    render_warning,
-)
-from halluscope.plots.style import HALLUCINATED_COLOR, TRUTHFUL_COLOR
+from halluscope.plots import latents, markup
+from halluscope.plots.markup import render_card, render_details, render_note, render_table, render_tag
+from halluscope.plots.style import get_sign_colors
 from halluscope.plots.text import Labels, format_latent_name, format_latent_names, truncate_text
-from halluscope.plots.token_text import extract_peak_window
 
 _MAX_BAR_WIDTH = 80  # Pixels, on each side of zero.
-_RED_FLAG_TERMS = {
+RED_FLAG_TERMS = {
     "latent": "one feature of a sparse autoencoder's dictionary, which decomposes the model's state.",
     "label score": "how well the latent's label predicts the tokens on which it is active in other text, as "
     "an AUROC: 0.5 is chance, and 1 is perfect.",
@@ -74,24 +54,18 @@ def render_answer(
         red_flags: `Result.red_flags`.
         sentences: The rendered table of sentences.
     """
-    answer = render_shaded_tokens(list(tokens.token), tokens.risk, underlined=tokens.get("marked", False))
-    parts = [
-        render_title(title),
-        *map(render_warning, warnings),
-        render_tag("p", truncate_text(question, 600), kind="text"),
-        render_tag("p", answer, kind="answer"),
-        *map(render_note, notes),
-        sentences,
-    ]
+    underlined = tokens.get("marked", False)
+    answer = markup.render_shaded_tokens(list(tokens.token), tokens.risk, underlined=underlined)
+    parts = [markup.render_title(title), *map(markup.render_warning, warnings)]
+    parts.append(render_tag("p", truncate_text(question, 600), kind="text"))
+    parts += [render_tag("p", answer, kind="answer"), *map(render_note, notes), sentences]
     if contributions is not None:
         max_magnitude = contributions.contribution.abs().max() or 1
         bars = {row.part: _render_bar(row.contribution, max_magnitude) for row in contributions.itertuples()}
-        parts.append(render_key_values(bars))
+        parts.append(markup.render_key_values(bars))
     if red_flags is not None and len(red_flags):
-        names = format_latent_names(red_flags.to_dict("records"))
-        rows = red_flags[["token", "activation", "percentile", "effect"]]
-        rows = rows.assign(token=[[token] for token in rows.token])
-        rows.insert(0, "latent", names)
+        rows = _name_latents(red_flags, ["token", "activation", "percentile", "effect"])
+        rows["token"] = [[token] for token in rows.token]
         summary = f"Significant red flags that are unusually active: {len(red_flags)}"
         parts.append(render_details(summary, render_table(rows)))
     return render_card(*parts)
@@ -104,7 +78,7 @@ def render_facts(title: str, values: Mapping[str, object]) -> Markup:
         title: The first line.
         values: One entry per row.
     """
-    return render_card(render_title(title), render_key_values(values))
+    return render_card(markup.render_title(title), markup.render_key_values(values))
 
 
 def render_view(
@@ -118,17 +92,10 @@ def render_view(
         answer_start: The position of the first token of the answer.
         shapes: The shape of each tensor, by name.
     """
-    bounds = {
-        "context": (0, context_end),
-        "cue": (context_end, answer_start),
-        "answer": (answer_start, len(tokens)),
-    }
-    segments = {
-        f"{name} [{start}, {stop})": render_token_boundaries(tokens[start:stop], start)
-        for name, (start, stop) in bounds.items()
-    }
-    shape_texts = {name: " × ".join(map(str, shape)) for name, shape in shapes.items()}
-    return render_facts("View", {**segments, **shape_texts})
+    bounds, rows = [0, context_end, answer_start, len(tokens)], {}
+    for name, (start, stop) in zip(("context", "cue", "answer"), pairwise(bounds), strict=True):
+        rows[f"{name} [{start}, {stop})"] = markup.render_token_boundaries(tokens[start:stop], start)
+    return render_facts("View", rows | {name: " × ".join(map(str, shape)) for name, shape in shapes.items()})
 
 
 def render_ranking(top: pd.DataFrame, health: pd.DataFrame, labels: Labels | None = None) -> Markup:
@@ -139,12 +106,8 @@ def render_ranking(top: pd.DataFrame, health: pd.DataFrame, labels: Labels | Non
         health: `Ranking.health`.
         labels: Latent names, keyed by index or by (dictionary, index).
     """
-    terms = render_details("Definitions", render_red_flag_terms())
+    terms = render_details("Definitions", markup.render_definitions(RED_FLAG_TERMS))
     return render_card(render_red_flag_table(top, labels), terms, render_dictionary_health(health))
-
-
-def render_red_flag_terms() -> Markup:
-    return render_definitions(_RED_FLAG_TERMS)
 
 
 def render_dictionary_health(health: pd.DataFrame) -> Markup:
@@ -152,7 +115,7 @@ def render_dictionary_health(health: pd.DataFrame) -> Markup:
         "A faithful dictionary explains most of the variance of the model's state, with few active latents "
         "per token (L0) and few latents that never fire (dead)."
     )
-    return render_captioned(caption, render_table(health))
+    return markup.render_captioned(caption, render_table(health))
 
 
 def render_mistakes(mistakes: pd.DataFrame) -> Markup:
@@ -160,41 +123,38 @@ def render_mistakes(mistakes: pd.DataFrame) -> Markup:
     if not len(mistakes):
         return render_note("The detector decided every answer correctly.")
     texts = [_render_example(row, truncate_text(row["answer"], 600)) for row in mistakes.to_dict("records")]
-    rows = mistakes[["mistake", "risk"]].assign(
-        example=pd.Series(texts, mistakes.index, object), familiar=mistakes.familiar
-    )
+    rows = mistakes[["mistake", "risk", "familiar"]]
+    rows.insert(2, "example", pd.Series(texts, mistakes.index, object))
     caption = "The wrongly decided answers whose risk is furthest from their label."
-    return render_captioned(caption, render_table(rows)) + render_definitions(_MISTAKE_TERMS)
+    return markup.render_captioned(caption, render_table(rows)) + markup.render_definitions(_MISTAKE_TERMS)
 
 
 def render_red_flag_table(top: pd.DataFrame, labels: Labels | None = None) -> Markup:
     """Render `Ranking.top()`. A row expands to its top examples, if `top` has their text."""
     if not len(top):
-        return render_note(NO_LATENTS_MESSAGE)
+        return render_note(latents.NO_LATENTS_MESSAGE)
     records = top.to_dict("records")
-    names = format_latent_names(records, labels)
-    rows = [
-        {
-            "latent": name,
-            "label score": f"{record['label_score']:.2f}" if record["label_score"] > 0 else "",
-            "effect [95%]": format_effect(record),
-            "q": f"{record['q_value']:.2g}",
-            "AUROC": f"{record['auroc']:.2f}",
-            "fires in hallucinated": f"{record['rate_hallucinated']:.1%}",
-            "in truthful": f"{record['rate_truthful']:.1%}",
-            "shortcut": record["explained_by"],
-        }
-        | ({"specific to": record["specific_to"]} if (top.specific_to != "").any() else {})
-        for name, record in zip(names, records, strict=True)
-    ]
+    columns = {
+        "latent": format_latent_names(records, labels),
+        "label score": [f"{score:.2f}" if score > 0 else "" for score in top.label_score],
+        "effect [95%]": list(map(latents.format_effect, records)),
+        "q": top.q_value.map("{:.2g}".format),
+        "AUROC": top.auroc.map("{:.2f}".format),
+        "fires in hallucinated": top.rate_hallucinated.map("{:.1%}".format),
+        "in truthful": top.rate_truthful.map("{:.1%}".format),
+        "shortcut": top.explained_by,
+    }
+    if (top.specific_to != "").any():
+        columns["specific to"] = top.specific_to
     expansions = [Markup().join(map(_render_top_example, record.get("examples") or [])) for record in records]
     side = "hallucinated" if top.effect.iloc[0] > 0 else "truthful"
     caption = f"The latents that are most correlated with {side} answers"
-    table = render_table(pd.DataFrame(rows, dtype=object), expansions=expansions)
+    table = render_table(pd.DataFrame(columns), expansions=expansions)
     if any(expansions):
-        return render_captioned(f"{caption}; select one for its top examples, with the peak marked.", table)
+        caption += "; select one for its top examples, with the peak marked."
+        return markup.render_captioned(caption, table)
     note = render_note("No example texts are stored. `detector.ranking(examples)` finds them in your data.")
-    return render_captioned(f"{caption}.", table) + note
+    return markup.render_captioned(f"{caption}.", table) + note
 
 
 def render_latent(
@@ -218,41 +178,40 @@ def render_latent(
     title = render_tag("b", format_latent_name(statistics, qualified=True))
     if link and link.startswith("https://"):
         title += " · " + render_tag("a", "Neuronpedia", href=link, target="_blank", rel="noopener")
-    parts = [render_tag("p", title), render_tag("p", format_latent_statistics(statistics))]
+    parts = [render_tag("p", title), render_tag("p", latents.format_latent_statistics(statistics))]
     if causal is not None:
-        changes = causal[["latent", "control", "change", "low", "high"]]
-        parts.append(render_tag("p", summarize_causal_test(causal), kind="success"))
+        changes = _name_latents(causal, ["control", "change", "low", "high"])
+        parts.append(render_tag("p", latents.summarize_causal_test(causal), kind="success"))
         parts.append(render_details("Causal test: the change for each latent", render_table(changes)))
     if len(examples):
-        texts = []
+        texts, max_activation = [], examples.activation.max()
         for row in examples.to_dict("records"):
-            window = extract_peak_window(row["tokens"], row["activations"], 300)
-            texts.append(_render_example(row, render_shaded_tokens(*window, examples.activation.max())))
+            window = latents.extract_peak_window(row["tokens"], row["activations"], 300)
+            texts.append(_render_example(row, markup.render_shaded_tokens(*window, max_activation)))
         rows = examples[["hallucinated", "activation"]]
         parts.append(render_table(rows.assign(example=pd.Series(texts, examples.index, object))))
-    promoted, suppressed = (render_token_list(rows.token) for rows in split_output_tokens(output_tokens))
-    parts.append(render_key_values({"promotes": promoted, "suppresses": suppressed}))
-    rows = similar.filter(["latent", "cosine", "effect"]).assign(
-        latent=[format_latent_name(row) for row in similar.to_dict("records")]
-    )
+    promoted, suppressed = latents.split_output_tokens(output_tokens)
+    effects = {"promotes": list(promoted.token), "suppresses": list(suppressed.token)}
+    parts.append(markup.render_key_values(effects))
+    rows = _name_latents(similar, ["cosine", "effect"])
     return render_card(*parts, render_details("Similar latents", render_table(rows)))
+
+
+def _name_latents(table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    return table.filter(["latent", *columns]).assign(latent=format_latent_names(table.to_dict("records")))
 
 
 def _render_example(example: Mapping[Any, Any], answer: str) -> Markup:
     """Return the passage and the question of `example`, above `answer`."""
-    prompts = {"Passage": example.get("context"), "Question": example["question"]}
-    lines = [
-        f"{name}: {truncate_text(text, 400)}\n"
-        for name, text in prompts.items()
-        if isinstance(text, str) and text
-    ]
+    prompts = pd.Series({"Passage": example.get("context"), "Question": example["question"]}).dropna()
+    lines = [f"{name}: {truncate_text(text, 400)}\n" for name, text in prompts.items() if text]
     return render_tag("p", render_tag("span", *lines, kind="note"), answer, **{"class": "hs-text hs-example"})
 
 
 def _render_top_example(example: Mapping[str, Any]) -> Markup:
     """Mark the peak token. The examples of an older checkpoint lack its `start` and `end`."""
     answer, start, end = example["answer"], example.get("start", 0), example.get("end", 0)
-    before = "…" * (start > 200) + answer[max(0, start - 200) : start]
+    before = answer[:start] if start <= 200 else "…" + answer[start - 200 : start]
     marked = before + render_tag("mark", answer[start:end]) + truncate_text(answer[end:], 200)
     label = render_tag("b", "Hallucinated: " if example["hallucinated"] else "Truthful: ")
     return _render_example(example, label + marked)
@@ -261,9 +220,8 @@ def _render_top_example(example: Mapping[str, Any]) -> Markup:
 def _render_bar(value: float, max_magnitude: float) -> Markup:
     """Return a signed bar, aligned at zero with the other bars, followed by `value`."""
     width = _MAX_BAR_WIDTH * abs(value) / max_magnitude
-    left, color = (
-        (_MAX_BAR_WIDTH, HALLUCINATED_COLOR) if value > 0 else (_MAX_BAR_WIDTH - width, TRUTHFUL_COLOR)
-    )
+    left = _MAX_BAR_WIDTH if value > 0 else _MAX_BAR_WIDTH - width
     right = 2 * _MAX_BAR_WIDTH + 8 - left - width
+    (color,) = get_sign_colors([value])
     box = f"margin:0 {right:.0f}px 0 {left:.0f}px;width:{width:.0f}px;background:{color}"
     return render_tag("span", style=f"display:inline-block;height:.7em;{box}") + f"{value:+z.2f}"

@@ -52,16 +52,10 @@ def vectorize_heatmaps(figure: Figure) -> Figure:
             rows, columns = np.indices(values.shape).reshape(2, -1)
             fractions = (np.nan_to_num(values.ravel()) - trace.zmin) / (trace.zmax - trace.zmin)
             colors = sample_colors(fractions, trace.colorscale)
-            figure.add_bar(
-                x=columns,
-                base=rows - 0.5,
-                y=np.full(values.size, 0.94 if trace.ygap else 1),
-                width=1,
-                marker={"color": colors, "line": {"width": 0.3, "color": colors}},  # The outline covers gaps.
-                xaxis=trace.xaxis,
-                yaxis=trace.yaxis,
-                showlegend=False,
-            )
+            heights = np.full(values.size, 0.94 if trace.ygap else 1)
+            marker = {"color": colors, "line": {"width": 0.3, "color": colors}}  # The outline covers gaps.
+            options = {"xaxis": trace.xaxis, "yaxis": trace.yaxis, "showlegend": False}
+            figure.add_bar(x=columns, y=heights, base=rows - 0.5, width=1, marker=marker, **options)
             trace.visible = False
     return figure
 

@@ -6,32 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from halluscope.plots import panels, text
 from halluscope.plots.canvas import Figure, Panel, Spec, build_figure
-from halluscope.plots.panels import (
-    MAX_POINTS,
-    build_class_histogram,
-    build_interval_panel,
-    build_row_axis,
-    build_scatter_trace,
-    build_text_trace,
-    describe_sampling,
-    sample_rows,
-)
-from halluscope.plots.point_labels import build_point_labels
-from halluscope.plots.style import BLACK, GRAY, HALLUCINATED_COLOR, MONO_FONT, TRUTHFUL_COLOR
-from halluscope.plots.text import (
-    NAME_COLUMNS,
-    Labels,
-    escape_text,
-    format_latent_name,
-    format_latent_names,
-    format_token,
-    get_latent_label,
-    truncate_line,
-    truncate_text,
-    wrap_text,
-)
-from halluscope.plots.token_text import COLUMN_COUNT, build_token_text_panel, extract_peak_window
+from halluscope.plots.style import BLACK, GRAY, HALLUCINATED_COLOR, MONO_FONT, SERIES_COLORS, TRUTHFUL_COLOR
+from halluscope.plots.text import Labels
 
 NO_LATENTS_MESSAGE = "No latent has an effect in this direction."
 _SIGNIFICANCE_LEVEL = 0.05
@@ -43,8 +21,12 @@ _CATEGORY_MARKERS: dict[str, Spec] = {
     "shortcut": {"color": BLACK, "symbol": "x"},
     "one topic": {"color": BLACK, "symbol": "square-open"},
 }
-_MAX_LABELS_PER_SIDE = 5
-_NAME_WIDTH, _LINE_HEIGHT = 32, 18  # columns; pixels
+_REPLICATION_MARKERS: dict[str, Spec] = {
+    "original": {"color": GRAY},
+    "replicated": {"color": HALLUCINATED_COLOR, "symbol": "diamond"},
+    "not replicated": {"color": BLACK, "symbol": "circle-open"},
+}
+_MAX_LABELS_PER_SIDE, _LABELS_PER_RANKING = 5, 3
 
 
 def ranking(top: pd.DataFrame, labels: Labels | None = None) -> Figure:
@@ -54,22 +36,16 @@ def ranking(top: pd.DataFrame, labels: Labels | None = None) -> Figure:
         top: `Ranking.top()` or `Detector.red_flags()`.
         labels: Latent names, keyed by index or by (dictionary, index).
     """
-    names = format_latent_names(top.to_dict("records"), labels)
-    estimates = top[["effect", "low", "high"]]
-    panel = build_interval_panel(names, estimates, _categorize_latents(top), _CATEGORY_MARKERS, _EFFECT_TITLE)
+    names = text.format_latent_names(top.to_dict("records"), labels)
+    estimates, categories = top[["effect", "low", "high"]], _categorize_latents(top)
+    panel = panels.build_interval_panel(names, estimates, categories, _CATEGORY_MARKERS, _EFFECT_TITLE)
     panel.vertical_lines, panel.x_axis["rangemode"] = [0], "tozero"
-    lines = [
-        wrap_text(truncate_line(names[row], 2 * _NAME_WIDTH + 16), _NAME_WIDTH)
-        for row in panel.y_axis["tickvals"]
-    ]
-    panel.y_axis["ticktext"] = ["<br>".join(name_lines) for name_lines in lines]
-    panel.height = max(panel.height, len(lines) * (4 + _LINE_HEIGHT * max(map(len, lines), default=1)))
     is_truthful = len(top) and (top.effect < 0).all()
     title = "Latents correlated with truthful answers" if is_truthful else "Red-flag latents"
-    notes = ["Lines are 95% intervals." if len(top) else NO_LATENTS_MESSAGE]
+    notes = [panels.INTERVAL_NOTE if len(top) else NO_LATENTS_MESSAGE]
     if top.shortcut.any():
         notes.append("Shortcut: length, negation or wording explains over half of the unadjusted effect.")
-    if "one topic" in _categorize_latents(top):
+    if "one topic" in categories:
         notes.append("One topic: most of the effect is lost outside one task or topic.")
     caption = "The further a latent is from zero, the more its activation differs on errors."
     return build_figure(title, panel, notes=notes, caption=caption)
@@ -83,55 +59,96 @@ def volcano(table: pd.DataFrame, labels: Labels | None = None) -> Figure:
         labels: Latent names, keyed by index or by (dictionary, index). These latents are labeled first.
     """
     keys = table[["dictionary", "latent"]].to_dict("records")
-    table = table.reset_index(drop=True).assign(
-        significance=lambda rows: np.log10(1 / rows.q_value.clip(lower=1e-300)),
-        magnitude=lambda rows: rows.effect.abs(),
-        custom_label=[get_latent_label(key, labels) for key in keys],
-        has_label=lambda rows: rows.custom_label.notna(),
-    )
+    table = table.reset_index(drop=True)
+    table["custom_label"] = [text.get_latent_label(key, labels) for key in keys]
+    table["significance"] = np.log10(1 / table.q_value.clip(lower=1e-300))
+    table["magnitude"], table["has_label"] = table.effect.abs(), table.custom_label.notna()
     table["is_top"] = table.index.isin(_find_top_latents(table))
     table = table.sort_values(["has_label", "is_top", "significance", "magnitude"], ascending=False)
-    rows = pd.concat([table[: MAX_POINTS // 2], sample_rows(table[MAX_POINTS // 2 :], MAX_POINTS // 2)])
-    names = format_latent_names(rows.filter(NAME_COLUMNS).to_dict("records"), labels)
-    rows["hover_text"] = [
-        f"{escape_text(name)}<br>effect {effect:z.2f}, q {q_value:.2g}"
-        for name, effect, q_value in zip(names, rows.effect, rows.q_value, strict=True)
-    ]
+    half = panels.MAX_POINTS // 2
+    rows = pd.concat([table[:half], panels.sample_rows(table[half:], half)])
+    names = text.format_latent_names(rows.filter(text.NAME_COLUMNS).to_dict("records"), labels)
+    statistics = map("<br>effect {:z.2f}, q {:.2g}".format, rows.effect, rows.q_value, strict=True)
+    rows["hover_text"] = [text.escape_text(name) + line for name, line in zip(names, statistics, strict=True)]
     rows["category"] = _categorize_latents(rows)
-    traces = []
-    for category, marker in _CATEGORY_MARKERS.items():
-        if len(group := rows[rows.category == category]):
-            style = marker | {"size": 6, "opacity": 0.7}
-            traces.append(
-                build_scatter_trace(group.effect, group.significance, group.hover_text, style, name=category)
-            )
     x_limit = 1.3 * table.magnitude.to_numpy().max(initial=0) or 1
     y_limit = 1.12 * table.significance.to_numpy().max(initial=2)
-    panel = Panel(
-        traces,
-        300,
-        x_axis={"title": _EFFECT_TITLE, "range": [-x_limit, x_limit]},
-        y_axis={"title": "−log<sub>10</sub> q", "range": [-0.03 * y_limit, y_limit]},
-        vertical_lines=[0],
-        horizontal_lines=[-np.log10(_SIGNIFICANCE_LEVEL)],
-    )
+    x_axis = {"title": _EFFECT_TITLE, "range": [-x_limit, x_limit]}
+    y_axis = {"title": "−log<sub>10</sub> q", "range": [-0.03 * y_limit, y_limit]}
+    panel = Panel(300, x_axis, y_axis, vertical_lines=[0], horizontal_lines=[-np.log10(_SIGNIFICANCE_LEVEL)])
+    for category, marker in _CATEGORY_MARKERS.items():
+        if len(group := rows[rows.category == category]):
+            marker = marker | {"size": 6, "opacity": 0.7}
+            panel.add_points(group.effect, group.significance, group.hover_text, marker, name=category)
     candidates = rows[rows.has_label | rows.is_top | (rows.q_value < _SIGNIFICANCE_LEVEL)]
     named = candidates.groupby(candidates.effect > 0).head(_MAX_LABELS_PER_SIDE)
     # A latent's own label is too long to place beside its point, so only the hover text has it.
     texts = [
-        truncate_line(row["custom_label"], 24)
-        if row["has_label"]
-        else format_latent_name(row | {"label": "", "top_tokens": None})
-        for row in named.to_dict("records")
+        text.truncate_line(row["custom_label"], 24) if row["has_label"] else text.format_latent_name(row)
+        for row in named.assign(label="", top_tokens=None).to_dict("records")
     ]
-    points, anchors = (subset[["effect", "significance"]].to_numpy(float) for subset in (rows, named))
-    panel.traces += build_point_labels(panel, points, anchors, texts)
-    notes = describe_sampling(len(table), "latents, including the strongest")
+    panels.add_point_labels(panel, named[["effect", "significance"]].to_numpy(float), texts)
+    notes = panels.describe_sampling(len(table), "latents, including the strongest")
     caption = (
         "Each point is a latent: those on the right are more active on errors, and those above "
         "the horizontal line are statistically significant."
     )
     return build_figure("Effect size and significance", panel, notes=notes, caption=caption)
+
+
+def plot_causal_scatter(
+    table: pd.DataFrame, correlated: pd.Index, causal: pd.Index, labels: Labels | None = None
+) -> Figure:
+    """Plot each latent's correlational effect against its estimated causal effect.
+
+    Args:
+        table: `Ranking.causal_table`.
+        correlated: The index of the top rows by `effect`.
+        causal: The index of the top rows by `causal`.
+        labels: Latent names, keyed by index or by (dictionary, index).
+    """
+    others = panels.sample_rows(table.drop(correlated.union(causal)))
+    square = {"color": SERIES_COLORS[2], "size": 8, "symbol": "square"}
+    groups = [
+        ("other", others, {"color": GRAY, "size": 5, "opacity": 0.35}),
+        ("top by correlation", table.loc[correlated], square),
+        ("top by cause", table.loc[causal], {"color": HALLUCINATED_COLOR, "size": 8, "symbol": "diamond"}),
+    ]
+    x_axis = {"title": "correlational effect (standard deviations)", "range": _pad_range(table.effect)}
+    y_axis = {"title": "estimated gain from ablation", "range": _pad_range(table.causal_effect)}
+    panel = Panel(320, x_axis, y_axis, left_margin=80, vertical_lines=[0], horizontal_lines=[0])
+    for name, rows, marker in groups:
+        hover_texts = list(map(text.escape_text, text.format_latent_names(rows.to_dict("records"), labels)))
+        panel.add_points(rows.effect, rows.causal_effect, hover_texts, marker, name=name)
+    named = table.loc[correlated[:_LABELS_PER_RANKING].union(causal[:_LABELS_PER_RANKING])]
+    texts = [text.truncate_line(text.format_latent_name(row, labels), 24) for row in named.to_dict("records")]
+    panels.add_point_labels(panel, named[["effect", "causal_effect"]].to_numpy(float), texts)
+    notes = ["The gain is in the preference for true answers, in nats per token."]
+    notes += panels.describe_sampling(len(table), "latents, including the top ones")
+    return build_figure("Correlation with errors against causal effect", panel, notes=notes)
+
+
+def plot_replication(table: pd.DataFrame, title: str, labels: Labels | None = None) -> Figure:
+    """Plot each latent's original effect above its effect in the replication.
+
+    Args:
+        table: The table of `Ranking.check_replication` or `match_latents`.
+        title: The figure title.
+        labels: Latent names, keyed by index or by (dictionary, index).
+    """
+    names, kinds, estimates = [], [], []
+    records = table.to_dict("records")
+    for name, row in zip(text.format_latent_names(records, labels), records, strict=True):
+        match = {key.removeprefix("match_"): row[key] for key in row if key.startswith("match_")}
+        names += [name, f"r = {row['correlation']:z.2f}: {text.format_latent_name(match)}" if match else ""]
+        kinds += ["original", "replicated" if row["replicated"] else "not replicated"]
+        prefixes = "", "match_" if match else "new_"
+        estimates += [[row[prefix + column] for column in ("effect", "low", "high")] for prefix in prefixes]
+    intervals = pd.DataFrame(estimates, columns=range(3))
+    x_title = "effect (standard deviations)"
+    panel = panels.build_interval_panel(names, intervals, kinds, _REPLICATION_MARKERS, x_title)
+    panel.vertical_lines, panel.x_axis["rangemode"] = [0], "tozero"
+    return build_figure(title, panel, notes=[panels.INTERVAL_NOTE])
 
 
 def latent(
@@ -152,19 +169,18 @@ def latent(
         causal: `Latent.causal`, if the causal test has been run.
         label: The latent's name in the title, in place of its own label.
     """
-    panels = []
+    sections, notes = [], [format_latent_statistics(statistics)]
     if len(examples):
-        x_axis = {"title": "peak activation"}
-        histogram = build_class_histogram(peaks.activation, peaks.hallucinated, x_axis, peaks.activation > 0)
+        x_axis, is_active = {"title": "peak activation"}, peaks.activation > 0
+        histogram = panels.build_class_histogram(peaks.activation, peaks.hallucinated, x_axis, is_active)
         histogram.title = "Nonzero peak activations, by class"
-        panels += [_build_examples_panel(examples), histogram]
-    panels.append(_build_output_tokens_panel(output_tokens))
+        sections += [_build_examples_panel(examples), histogram]
+    sections.append(_build_output_tokens_panel(output_tokens))
     if causal is not None:
-        panels.append(_build_causal_panel(causal))
-    title = format_latent_name(statistics, {statistics["latent"]: label} if label else None, qualified=True)
-    notes = [format_latent_statistics(statistics)]
-    notes += [] if causal is None else [summarize_causal_test(causal)]
-    return build_figure(title, *panels, notes=notes)
+        sections.append(_build_causal_panel(causal))
+        notes.append(summarize_causal_test(causal))
+    labels = {statistics["latent"]: label} if label else None
+    return build_figure(text.format_latent_name(statistics, labels, qualified=True), *sections, notes=notes)
 
 
 def format_effect(statistics: Mapping[str, Any]) -> str:
@@ -196,9 +212,8 @@ def summarize_causal_test(table: pd.DataFrame) -> str:
     if len(controls):
         low, high = controls.min(), controls.max()
         relation = "above" if row.change > high else "below" if row.change < low else "within"
-        control_range = (
-            f"{len(controls)} control latent{'s' * (len(controls) > 1)} ({low:+z.4f} to {high:+z.4f})"
-        )
+        noun = "latents" if len(controls) > 1 else "latent"
+        control_range = f"{len(controls)} control {noun} ({low:+z.4f} to {high:+z.4f})"
         comparison = f"which is {relation} the range of {control_range}"
         if row.low <= 0 <= row.high:  # An estimate that may be zero is not ranked against the controls.
             comparison = f"tested beside {control_range}"
@@ -223,17 +238,30 @@ def _find_top_latents(table: pd.DataFrame) -> pd.Index:
     return by_magnitude.groupby(by_magnitude.effect > 0).head(1).index
 
 
+def extract_peak_window(
+    tokens: list[str], values: list[float], max_width: int
+) -> tuple[list[str], list[float]]:
+    """Return about `max_width` columns of tokens around the largest value, with an ellipsis at each cut."""
+    end_columns = np.cumsum([text.get_display_width(token) for token in tokens])
+    peak = int(np.argmax(values))
+    first_column = np.clip(end_columns[peak] - 2 * max_width // 3, 0, max(0, end_columns[-1] - max_width))
+    start, stop = end_columns.searchsorted([first_column, first_column + max_width], side="right")
+    start, stop = min(start, peak), max(stop, peak + 1)
+    prefix, suffix = ["…"] if start > 0 else [], ["…"] if stop < len(tokens) else []
+    window_values = [0.0] * len(prefix) + values[start:stop] + [0.0] * len(suffix)
+    return prefix + tokens[start:stop] + suffix, window_values
+
+
 def _build_examples_panel(examples: pd.DataFrame) -> Panel:
-    tokens, values = [], []
+    tokens, values, max_width = [], [], panels.COLUMN_COUNT - 3
     for row in examples.itertuples():
-        window, activations = extract_peak_window(row.tokens, row.activations, 2 * COLUMN_COUNT - 16)
-        caption = f"{'✗' if row.hallucinated else '✓'} {truncate_line(row.question, COLUMN_COUNT - 3)}\n"
-        captions = [caption]
+        window, activations = extract_peak_window(row.tokens, row.activations, 2 * panels.COLUMN_COUNT - 16)
+        captions = [f"{'✗' if row.hallucinated else '✓'} {text.truncate_line(row.question, max_width)}\n"]
         if context := getattr(row, "context", None):
-            captions.append(f"  {truncate_line(f'Passage: {context}', COLUMN_COUNT - 3)}\n")
+            captions.append(f"  {text.truncate_line(f'Passage: {context}', max_width)}\n")
         tokens += [*captions, *window, "\n"]
         values += [*[np.nan] * len(captions), *activations, np.nan]
-    panel = build_token_text_panel(tokens, values, "activation", examples.activation.max())
+    panel = panels.build_token_text_panel(tokens, values, "activation", examples.activation.max())
     panel.title = "Top examples (✗ hallucinated, ✓ truthful)"
     return panel
 
@@ -246,23 +274,16 @@ def split_output_tokens(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame
 
 def _build_output_tokens_panel(table: pd.DataFrame) -> Panel:
     promoted, suppressed = split_output_tokens(table)
-    traces: list[Spec] = []
-    for rows, color, side in ((promoted, "#F0B98D", "right"), (suppressed, "#9CCBE8", "left")):
-        texts = [escape_text(f" {truncate_text(format_token(token), 25)} ") for token in rows.token]
-        y = np.arange(len(rows))
-        bars = {"type": "bar", "orientation": "h", "x": rows.logit, "y": y, "marker": {"color": color}}
-        traces.append(bars | {"hoverinfo": "x"})
-        traces.append(build_text_trace(np.zeros(len(rows)), y, texts, f"middle {side}", family=MONO_FONT))
     x_limit = 1.05 * table.logit.abs().max() or 1
-    return Panel(
-        traces,
-        20 * len(promoted),
-        "Suppressed and promoted output tokens",
-        x_axis={"title": "direct effect on the logit", "range": [-x_limit, x_limit]},
-        y_axis=build_row_axis([""] * len(promoted))[0],
-        left_margin=20,
-        vertical_lines=[0],
-    )
+    x_axis = {"title": "direct effect on the logit", "range": [-x_limit, x_limit]}
+    panel = Panel(20 * len(promoted), x_axis, vertical_lines=[0])
+    panel.title = "Suppressed and promoted output tokens"
+    panel.set_row_axis([""] * len(promoted))
+    for rows, color, side in ((promoted, "#F0B98D", "right"), (suppressed, "#9CCBE8", "left")):
+        texts = [f" {text.truncate_text(text.format_token(token), 25)} " for token in rows.token]
+        panel.add_bars(rows.logit, color, hoverinfo="x")
+        panel.add_texts(np.zeros(len(rows)), range(len(rows)), texts, side, family=MONO_FONT)
+    return panel
 
 
 def _build_causal_panel(table: pd.DataFrame) -> Panel:
@@ -270,12 +291,18 @@ def _build_causal_panel(table: pd.DataFrame) -> Panel:
         "this latent": {"color": TRUTHFUL_COLOR, "symbol": "diamond", "size": 11},
         "controls": {"color": GRAY},
     }
-    kinds = np.where(table.control, "controls", "this latent").tolist()
-    names = [f"#{index}" for index in table.latent]
+    kinds = np.where(table.control, "controls", "this latent")
+    names = [text.format_latent_name(row) for row in table.to_dict("records")]
     x_title = "change in preference for true answers (nats per token)"
-    panel = build_interval_panel(names, table[["change", "low", "high"]], kinds, markers, x_title)
+    panel = panels.build_interval_panel(names, table[["change", "low", "high"]], kinds, markers, x_title)
     factor, question_count = table.factor.iloc[0], table.questions.iloc[0]
     intervention = "ablated" if factor == 0 else f"scaled by {factor:g}"
     panel.title = f"Causal test: latent {intervention}, on {question_count} questions"
     panel.vertical_lines = [0]
     return panel
+
+
+def _pad_range(values: pd.Series) -> list[float]:
+    low, high = min(values.min(), 0), max(values.max(), 0)
+    padding = 0.12 * (high - low) or 1
+    return [low - padding, high + padding]

@@ -1,6 +1,6 @@
 """HTML fragments. Every value that is not `Markup` is escaped."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 
 import numpy as np
@@ -74,11 +74,8 @@ def render_captioned(caption: str, content: Markup) -> Markup:
 
 
 def render_definitions(definitions: Mapping[str, str]) -> Markup:
-    entries = (
-        render_tag("div", render_tag("dt", f"{term}: "), render_tag("dd", text))
-        for term, text in definitions.items()
-    )
-    return render_tag("dl", *entries)
+    entry = Markup("<div><dt>{}: </dt><dd>{}</dd></div>")
+    return render_tag("dl", *(entry.format(term, text) for term, text in definitions.items()))
 
 
 def render_shaded_tokens(
@@ -103,10 +100,6 @@ def render_token_boundaries(tokens: Sequence[str], start: int) -> Markup:
     return render_tag("span", *spans, kind="text")
 
 
-def render_token_list(tokens: Iterable[str]) -> Markup:
-    return Markup(" ").join(render_tag("code", format_token(token)) for token in tokens)
-
-
 def render_table(rows: pd.DataFrame, *, index: bool = False, expansions: Sequence[Markup] = ()) -> Markup:
     """Return `rows` as a table.
 
@@ -115,14 +108,11 @@ def render_table(rows: pd.DataFrame, *, index: bool = False, expansions: Sequenc
         index: Whether to show the index as the first column.
         expansions: For each row, full-width content that a click on its first cell shows below it.
     """
-    names = [""] * index + list(map(format_column_name, rows))
+    names = list(map(format_column_name, ["", *rows] if index else rows))
     body = []
-    for row, expansion in zip(
-        rows.itertuples(index=index), expansions or [Markup()] * len(rows), strict=True
-    ):
-        cells = list(map(_render_cell, row))
-        if expansion:
-            cells[0] = render_details(cells[0])
+    for number, row in enumerate(rows.itertuples(index=index)):
+        cells, expansion = list(map(_render_cell, row)), expansions[number] if expansions else ""
+        cells[0] = render_details(cells[0]) if expansion else cells[0]
         body.append(render_tag("tr", *(render_tag("td", cell) for cell in cells)))
         if expansion:
             content = render_tag("td", render_tag("div", expansion), colspan=len(names))
@@ -132,18 +122,16 @@ def render_table(rows: pd.DataFrame, *, index: bool = False, expansions: Sequenc
 
 
 def render_key_values(values: Mapping[str, object]) -> Markup:
-    rows = (
-        render_tag("tr", render_tag("th", key), render_tag("td", _render_cell(value)))
-        for key, value in values.items()
-    )
-    return render_tag("div", render_tag("table", render_tag("tbody", *rows)), kind="scroll")
+    row = Markup("<tr><th>{}</th><td>{}</td></tr>")
+    body = render_tag("tbody", *(row.format(key, _render_cell(value)) for key, value in values.items()))
+    return render_tag("div", render_tag("table", body), kind="scroll")
 
 
 def _render_cell(value: object) -> str:
     if isinstance(value, Markup):
         return value
     if isinstance(value, list):
-        return render_token_list(value)
+        return Markup(" ").join(render_tag("code", format_token(token)) for token in value)
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if value is None or value is pd.NA or value != value:

@@ -7,8 +7,8 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 lazy from IPython.display import display, display_html
 
-from halluscope.plots.embedding import DARK_FILTER, render_draw_script, render_figure, render_library_script
 from halluscope.plots.markup import render_tag
+from halluscope.plots.page import DARK_FILTER, render_draw_script, render_figure, render_library_script
 
 _PLOTLY_MIME_TYPE = "application/vnd.plotly.v1+json"
 _PREAMBLE_OUTPUT = ".jp-OutputArea-child:has(> * > .hs-preamble)"

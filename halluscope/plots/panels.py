@@ -1,34 +1,28 @@
-"""The traces, axes and panels that several figures share."""
+"""The panels and point labels that several figures share."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from halluscope.errors import InputError
-from halluscope.plots.canvas import Panel, Spec
-from halluscope.plots.style import (
-    BLUE_SCALE,
-    CLASS_STYLES,
-    COLORBAR_WIDTH,
-    DIVERGING_SCALE,
-    FONT_SIZE,
-    LINE_HEIGHT,
-    MONO_CHAR_WIDTH,
-    MONO_FONT,
-    PADDING,
-    SANS_CHAR_WIDTH,
-    WIDTH,
-    ColorScale,
-)
+from halluscope.plots import style
+from halluscope.plots.canvas import MAX_ROW_LABELS, Panel, Spec
 from halluscope.plots.text import escape_text, format_token, get_display_width, truncate_line, truncate_text
 
 MAX_POINTS = 3000  # More points overlap and slow the browser.
-_MAX_ROW_LABELS, _MAX_CELLS_WITH_HOVER_TEXT = 48, 30_000
+COLUMN_COUNT = int(
+    (style.WIDTH - style.PADDING - style.COLORBAR_WIDTH) / style.MONO_CHAR_WIDTH
+)  # Of wrapped token text.
+INTERVAL_NOTE = "Lines are 95% intervals."
+_MAX_CELLS_WITH_HOVER_TEXT = 30_000
+_EMPTY_TOKEN_WIDTH = 0.2  # Columns for a token that holds only some of a character's bytes.
+_GRID_STEP, _CLEARANCE = 6, 5  # Pixels.
+_POINT_OVERLAP_COST, _LABEL_OVERLAP_COST = 1e3, 1e6  # In pixels of distance from the labeled point.
 
 
 def validate_choice(value: str, options: Sequence[str], parameter: str) -> None:
@@ -45,166 +39,167 @@ def describe_sampling(row_count: int, noun: str) -> list[str]:
     return [f"Points: {MAX_POINTS:,} of the {row_count:,} {noun}."] if row_count > MAX_POINTS else []
 
 
-def build_scatter_trace(
-    x: ArrayLike, y: ArrayLike, hover_texts: Sequence[str], marker: Spec, **options: Any
-) -> Spec:
-    """`hover_texts` must already be escaped."""
-    position = {"x": np.asarray(x, np.float32), "y": np.asarray(y, np.float32)}
-    hover = {"hovertext": np.array(hover_texts, object), "hoverinfo": "text"}
-    return {"type": "scatter", "mode": "markers", "marker": marker} | position | hover | options
-
-
-def build_text_trace(
-    x: ArrayLike, y: ArrayLike, texts: Sequence[str], position: str = "middle center", **font: str
-) -> Spec:
-    """`texts` must already be escaped."""
-    style = {"textposition": position, "textfont": font, "hoverinfo": "skip", "cliponaxis": False}
-    return {"type": "scatter", "mode": "text", "x": np.asarray(x), "y": np.asarray(y), "text": texts} | style
-
-
-def build_line_trace(x: ArrayLike, y: ArrayLike, style: Spec, name: str = "", **options: Any) -> Spec:
-    trace = {"type": "scatter", "mode": "lines", "x": np.asarray(x), "y": np.asarray(y), "line": style}
-    trace["hovertemplate"] = f"{escape_text(name)} (%{{x:.3~g}}, %{{y:.3f}})<extra></extra>"
-    return trace | ({"name": escape_text(name)} if name else {}) | options
-
-
-def build_row_axis(names: Sequence[object], max_width: int = 30) -> tuple[Spec, int]:
-    """Return a top-down axis with one row per name, and the left margin that its labels require."""
-    step = 2 * math.ceil(len(names) / _MAX_ROW_LABELS) if len(names) > _MAX_ROW_LABELS else 1
-    labels = [truncate_line(name, max_width) for name in names[::step]]
-    axis = {
-        "tickvals": list(range(0, len(names), step)),
-        "ticktext": list(map(escape_text, labels)),
-        "range": [max(1, len(names)) - 0.5, -0.5],
-        "showgrid": False,
-        "ticklabelstandoff": 4,
-    }
-    widths = [get_display_width(label) + 0.45 * sum(map(str.isupper, label)) for label in labels]
-    return axis, round(SANS_CHAR_WIDTH * max(widths, default=0)) + 2 * PADDING
-
-
-def build_token_axis(tokens: Sequence[str], axis_width: int) -> tuple[Spec, int]:
-    """Return an axis with one column per token, and the bottom margin that its labels require.
-
-    Coordinates are positions, so repeated tokens keep separate columns. The token text is shown if it fits
-    in `axis_width` pixels.
-    """
-    axis = {"range": [-0.5, len(tokens) - 0.5], "showgrid": False}
-    column_width = axis_width / len(tokens)
-    if column_width < FONT_SIZE:
-        return axis | {"title": "token position"}, 52
-    labels = [truncate_text(format_token(token), 12) for token in tokens]
-    axis |= {
-        "tickvals": list(range(len(labels))),
-        "ticktext": list(map(escape_text, labels)),
-        "tickfont": {"family": MONO_FONT},
-    }
-    label_width = round(MONO_CHAR_WIDTH * max(map(get_display_width, labels)))
-    if label_width + PADDING <= column_width:
-        return axis | {"tickangle": 0}, LINE_HEIGHT + 2 * PADDING
-    return axis | {"tickangle": -90}, label_width + 2 * PADDING
+def build_integer_axis(title: str, max_value: float) -> Spec:
+    return {"title": title} | ({"dtick": 1} if max_value <= 8 else {})
 
 
 def build_interval_panel(
-    names: Sequence[object],
-    estimates: pd.DataFrame,
-    kinds: Sequence[str],
-    markers: dict[str, Spec],
-    x_title: str,
+    names: Sequence[object], estimates: pd.DataFrame, kinds: ArrayLike, markers: dict[str, Spec], x_title: str
 ) -> Panel:
     """Draw one row per name. `estimates` has three columns: the value and its lower and upper bounds."""
-    values, lows, highs = estimates.to_numpy(float).T
-    hover_texts = [
-        f"{escape_text(name)}<br>{value:.3g} [{low:.3g}, {high:.3g}]"
-        for name, value, low, high in zip(names, values, lows, highs, strict=True)
-    ]
-    traces = []
+    panel = Panel(22 * max(2, len(names)), {"title": x_title})
+    panel.set_row_axis(names, 34)
     for kind, marker in markers.items():
-        if rows := [index for index, row_kind in enumerate(kinds) if row_kind == kind]:
-            error_bars = {"array": (highs - values)[rows], "arrayminus": (values - lows)[rows]}
-            options: Spec = {"error_x": error_bars | {"color": marker["color"], "thickness": 1.5, "width": 0}}
-            if len(markers) > 1:
-                options["name"] = escape_text(kind)
-            texts = [hover_texts[index] for index in rows]
-            traces.append(build_scatter_trace(values[rows], rows, texts, {"size": 9} | marker, **options))
-    y_axis, left_margin = build_row_axis(names, 34)
-    height = 22 * max(2, len(names))
-    return Panel(traces, height, x_axis={"title": x_title}, y_axis=y_axis, left_margin=left_margin)
-
-
-def build_colorbar_trace(scale: ColorScale, low: float, high: float) -> Spec:
-    """Return a standalone colorbar, independent of the trace type that draws the cells."""
-    ticks = np.interp([1e-6, 0.5, 1 - 1e-6], [0, 1], [low, high])  # Plotly may drop a tick at an endpoint.
-    labels = [f"{float(f'{value:.2g}'):zg}".replace("-", "−") for value in (low, (low + high) / 2, high)]
-    colorbar = {"thickness": 10, "outlinewidth": 0, "tickvals": ticks, "ticktext": labels}
-    marker = {"color": [low], "colorscale": scale, "cmin": low, "cmax": high}
-    marker |= {"showscale": True, "colorbar": colorbar}
-    return {"type": "scatter", "mode": "markers", "x": [None], "y": [None], "marker": marker}
-
-
-def build_heatmap_traces(
-    values: Float[np.ndarray, "row column"],
-    hover_template: str,
-    center: float | None,
-    limit: float | None = None,
-    **options: Any,
-) -> list[Spec]:
-    """Return the cells and their colorbar, over `center ± limit`, or [0, `limit`] if `center` is None."""
-    origin = center or 0
-    limit = limit or float(np.nanmax(np.abs(values - origin), initial=0)) or 1.0
-    low, high = (0, limit) if center is None else (origin - limit, origin + limit)
-    trace: Spec = {
-        "type": "heatmap",
-        "meta": "cells",  # Tells `vectorize_heatmaps` that the coordinates are integers from 0.
-        "z": values.astype(np.float32),
-        "colorscale": BLUE_SCALE if center is None else DIVERGING_SCALE,
-        "zmin": low,
-        "zmax": high,
-        "showscale": False,
-        "hovertemplate": f"{hover_template}: %{{z:.3~g}}<extra></extra>",
-    } | options
-    return [trace, build_colorbar_trace(trace["colorscale"], low, high)]
+        if rows := np.flatnonzero(np.asarray(kinds, object) == kind).tolist():
+            values, lows, highs = estimates.to_numpy(float)[rows].T
+            texts = [
+                f"{escape_text(names[row])}<br>{value:.3g} [{low:.3g}, {high:.3g}]"
+                for row, value, low, high in zip(rows, values, lows, highs, strict=True)
+            ]
+            errors: Spec = {"array": highs - values, "arrayminus": values - lows, "color": marker["color"]}
+            errors |= {"thickness": 1.5, "width": 0}
+            name = kind if len(markers) > 1 else ""
+            panel.add_points(values, rows, texts, {"size": 9} | marker, name=name, error_x=errors)
+    return panel
 
 
 def build_token_heatmap(
-    values: Float[np.ndarray, "row token"],
-    names: Sequence[str],
-    tokens: Sequence[str],
-    center: float | None,
-    **options: Any,
+    values: Float[np.ndarray, "row token"], names: Sequence[str], tokens: Sequence[str], **options: Any
 ) -> Panel:
-    """Draw one row per name and one column per token. `options` go to `build_heatmap_traces`."""
-    hover_template = "token %{x}, row %{y}"
+    """Draw one row per name and one column per token. `options` go to `Panel.add_heatmap`."""
+    hover: Spec = {"hovertemplate": "token %{x}, row %{y}"}
     if values.size <= _MAX_CELLS_WITH_HOVER_TEXT:
         column_texts = np.array([f"{i}: {escape_text(token)}<br>" for i, token in enumerate(tokens)], object)
         row_texts = np.array([[escape_text(name)] for name in names], object)
-        options["text"], hover_template = column_texts + row_texts, "%{text}"
-    options.setdefault("ygap", int(len(values) <= _MAX_ROW_LABELS))
-    y_axis, left_margin = build_row_axis(names, 20)
-    x_axis, bottom_margin = build_token_axis(tokens, WIDTH - left_margin - COLORBAR_WIDTH)
-    traces = build_heatmap_traces(values, hover_template, center, **options)
-    height = (LINE_HEIGHT - 2) * min(max(len(values), 4), _MAX_ROW_LABELS)
-    return Panel(traces, height, "", x_axis, y_axis, left_margin, COLORBAR_WIDTH, bottom_margin)
+        hover = {"text": column_texts + row_texts, "hovertemplate": "%{text}"}
+    options.setdefault("ygap", int(len(values) <= MAX_ROW_LABELS))
+    panel = Panel((style.LINE_HEIGHT - 2) * min(max(len(values), 4), MAX_ROW_LABELS))
+    panel.add_heatmap(values, **hover, **options)
+    panel.set_row_axis(names, 20)
+    _set_token_axis(panel, tokens)
+    return panel
+
+
+def _set_token_axis(panel: Panel, tokens: Sequence[str]) -> None:
+    """Coordinates are positions, so repeated tokens keep separate columns. Token text is shown if it fits."""
+    panel.x_axis = {"range": [-0.5, len(tokens) - 0.5], "showgrid": False}
+    column_width = panel.width / len(tokens)
+    if column_width < style.FONT_SIZE:
+        panel.x_axis["title"] = "token position"
+        return
+    labels = [truncate_text(format_token(token), 12) for token in tokens]
+    label_width = round(style.MONO_CHAR_WIDTH * max(map(get_display_width, labels)))
+    is_horizontal = label_width + style.PADDING <= column_width
+    panel.x_axis |= {"tickvals": list(range(len(labels))), "ticktext": list(map(escape_text, labels))}
+    panel.x_axis |= {"tickfont": {"family": style.MONO_FONT}, "tickangle": 0 if is_horizontal else -90}
+    panel.bottom_margin = (style.LINE_HEIGHT if is_horizontal else label_width) + 2 * style.PADDING
 
 
 def build_class_histogram(
     values: pd.Series, hallucinated: pd.Series, x_axis: Spec, mask: ArrayLike = True
 ) -> Panel:
     """Draw the fraction of each class per bin. Values outside `mask` count only in the denominator."""
-    edges, traces = np.histogram_bin_edges(values[mask & values.notna()], 30), []
-    for label, name, color in CLASS_STYLES:
+    panel = Panel(110, x_axis, {"tickformat": ".2~%", "nticks": 4, "title": "answers"}, left_margin=76)
+    edges = np.histogram_bin_edges(values[mask & values.notna()], 30)
+    centers = (edges[1:] + edges[:-1]) / 2
+    for label, name, color in style.CLASS_STYLES:
         in_class = hallucinated == label
-        counts, _ = np.histogram(values[in_class & mask], edges)
-        traces.append(
-            {
-                "type": "bar",
-                "name": name,
-                "x": (edges[1:] + edges[:-1]) / 2,
-                "y": counts / max(1, in_class.sum()),
-                "width": np.diff(edges),
-                "marker": {"color": color, "opacity": 0.6},
-                "hovertemplate": f"%{{y:.1%}} of {name} answers near %{{x:.3~g}}<extra></extra>",
-            }
+        fractions = np.histogram(values[in_class & mask], edges)[0] / max(1, in_class.sum())
+        options: Spec = {"width": np.diff(edges), "marker": {"color": color, "opacity": 0.6}}
+        template = f"%{{y:.1%}} of {name} answers near %{{x:.3~g}}<extra></extra>"
+        panel.add_trace("bar", centers, fractions, name, hovertemplate=template, **options)
+    return panel
+
+
+def build_token_text_panel(
+    tokens: Sequence[str],
+    values: ArrayLike,
+    name: str,
+    limit: float,
+    scale: style.ColorScale = style.ORANGE_SCALE,
+) -> Panel:
+    """Color each token from 0 to `limit`. A token whose value is NaN is a gray caption with no box."""
+    values = np.asarray(values, float)
+    has_box = ~np.isnan(values)
+    labels = [
+        truncate_line(token if boxed else token.rstrip("\n"), COLUMN_COUNT)
+        for token, boxed in zip(tokens, has_box, strict=True)
+    ]
+    widths = np.array([get_display_width(label) or _EMPTY_TOKEN_WIDTH for label in labels])
+    columns, rows = compute_token_layout(tokens, widths)
+    line_count = max(3, int(rows.max(initial=0)) + 1)
+    panel = Panel((style.LINE_HEIGHT + 2) * line_count, left_margin=style.PADDING, bottom_margin=16)
+    panel.x_axis = {"visible": False, "fixedrange": True, "range": [0, COLUMN_COUNT]}
+    panel.y_axis = panel.x_axis | {"range": [line_count - 0.5, -0.5]}
+    # Explicit colors, because Plotly.js logs a warning for each bar with a numeric color.
+    marker = {"color": style.sample_colors(values[has_box] / limit, scale), "line": {"width": 0}}
+    hover_texts = [f"{escape_text(tokens[i])}<br>{name} {values[i]:.3g}" for i in np.flatnonzero(has_box)]
+    options: Spec = {"orientation": "h", "width": 0.9, "hovertext": hover_texts, "hoverinfo": "text"}
+    panel.add_trace("bar", widths[has_box], rows[has_box], base=columns[has_box], marker=marker, **options)
+    texts = np.array([label.replace(" ", "\u00a0") for label in labels], object)
+    centers = columns + widths / 2
+    for mask, color in ((has_box, style.BLACK), (~has_box, style.GRAY)):
+        panel.add_texts(centers[mask], rows[mask], texts[mask], family=style.MONO_FONT, color=color)
+    panel.add_colorbar(scale, 0, limit)
+    return panel
+
+
+def compute_token_layout(
+    tokens: Sequence[str], widths: Float[np.ndarray, " token"]
+) -> tuple[Float[np.ndarray, " token"], Int[np.ndarray, " token"]]:
+    """Return each token's column and row. Lines break after a newline, and between words if possible."""
+    starts_word = np.array([token[:1].isspace() for token in tokens], bool)
+    starts_word[1:] |= np.array([token[-1:].isspace() for token in tokens[:-1]], bool)
+    starts_word[:1] = True
+    word_ids = np.cumsum(starts_word) - 1
+    word_widths = np.bincount(word_ids, widths)[word_ids]
+    required_widths = np.where(starts_word & (word_widths <= COLUMN_COUNT), word_widths, widths)
+    columns, rows, column, row = [], [], 0.0, 0
+    for token, width, required_width in zip(tokens, widths, required_widths, strict=True):
+        if column and column + required_width > COLUMN_COUNT:
+            column, row = 0.0, row + 1
+        columns.append(column)
+        rows.append(row)
+        column = COLUMN_COUNT if "\n" in token else column + width
+    return np.array(columns), np.array(rows)
+
+
+def add_point_labels(panel: Panel, anchors: Float[np.ndarray, "label 2"], texts: Sequence[str]) -> None:
+    """Add leader lines and labels, each at the grid position nearest to its anchor that overlaps nothing.
+
+    `anchors` are in data coordinates. `panel` must have only points, and a `range` on both axes.
+    """
+    points = np.vstack([np.empty((0, 2)), *(np.c_[trace["x"], trace["y"]] for trace in panel.traces)])
+    origin, end = np.array([panel.x_axis["range"], panel.y_axis["range"]]).T
+    size = np.array([panel.width, panel.height])
+    pixels_per_unit = size / (end - origin)
+    point_pixels = np.unique(((points - origin) * pixels_per_unit / 2).round() * 2, axis=0)
+    grid = rearrange(np.mgrid[: size[0] : _GRID_STEP, : size[1] : _GRID_STEP], "xy x y -> (x y) xy")
+    centers, half_sizes, leader_lines = np.empty((0, 2)), np.empty((0, 2)), []
+    for anchor, text in zip((anchors - origin) * pixels_per_unit, texts, strict=True):
+        half_size = np.array([(get_display_width(text) + 1) * style.SANS_CHAR_WIDTH, style.FONT_SIZE]) / 2
+        candidates = grid[((grid >= half_size) & (grid <= size - half_size)).all(axis=1)]
+        costs = (
+            np.linalg.norm(candidates - anchor, axis=1)
+            + _POINT_OVERLAP_COST * _find_overlaps(candidates, point_pixels, half_size + _CLEARANCE)
+            + _LABEL_OVERLAP_COST * _find_overlaps(candidates, centers, half_size + half_sizes + 2)
         )
-    y_axis = {"tickformat": ".2~%", "nticks": 4, "title": "answers"}
-    return Panel(traces, 110, x_axis=x_axis, y_axis=y_axis, left_margin=76)
+        center = candidates[costs.argmin()]
+        centers, half_sizes = np.vstack([centers, center]), np.vstack([half_sizes, half_size])
+        leader_lines += [anchor, np.clip(anchor, center - half_size, center + half_size), [np.nan, np.nan]]
+    line_x, line_y = (np.reshape(leader_lines, (-1, 2)) / pixels_per_unit + origin).T
+    text_x, text_y = (centers / pixels_per_unit + origin).T
+    panel.add_line(line_x, line_y, {"color": style.GRAY, "width": 0.7}, hoverinfo="skip", hovertemplate=None)
+    panel.add_texts(text_x, text_y, texts)
+
+
+def _find_overlaps(
+    candidates: Float[np.ndarray, "candidate 2"],
+    obstacles: Float[np.ndarray, "obstacle 2"],
+    min_offsets: Float[np.ndarray, "*obstacle 2"],
+) -> Bool[np.ndarray, " candidate"]:
+    """Return whether each candidate is within `min_offsets` of some obstacle on both axes."""
+    x_overlaps, y_overlaps = (
+        np.abs(candidates[:, [axis]] - obstacles[:, axis]) < min_offsets[..., axis] for axis in (0, 1)
+    )
+    return (x_overlaps & y_overlaps).any(axis=1)

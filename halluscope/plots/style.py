@@ -1,5 +1,7 @@
 """The shared figure style. The Okabe-Ito palette is distinguishable under color blindness."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from jaxtyping import Float
 lazy from plotly import colors
@@ -51,3 +53,7 @@ TEMPLATE = {
 def sample_colors(fractions: Float[np.ndarray, " value"], scale: ColorScale) -> list[str]:
     """Return the color at each fraction of `scale`. Fractions are clipped to [0, 1]."""
     return colors.sample_colorscale([list(stop) for stop in scale], np.clip(fractions, 0, 1).tolist())
+
+
+def get_sign_colors(values: Iterable[float]) -> list[str]:
+    return [HALLUCINATED_COLOR if value > 0 else TRUTHFUL_COLOR for value in values]

@@ -81,7 +81,7 @@ def format_latent_name(
 
 def format_latent_names(rows: Sequence[Mapping[Any, Any]], labels: Labels | None = None) -> list[str]:
     """Return each row's name, qualified if `rows` span several dictionaries."""
-    qualified = len({row["dictionary"] for row in rows}) > 1
+    qualified = len({row.get("dictionary") for row in rows}) > 1
     return [format_latent_name(row, labels, qualified=qualified) for row in rows]
 
 

@@ -1,6 +1,7 @@
 """The HTML report, and the detector's summary card."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -12,26 +13,10 @@ from halluscope.detector.detector import FittedDetector
 from halluscope.detector.risk_model import FOLD_COLUMN
 from halluscope.evaluation.evaluation import Evaluation, format_metrics, render_verdict
 from halluscope.model import HookedModel
-from halluscope.plots import Figure, Labels
-from halluscope.plots.cards import (
-    render_dictionary_health,
-    render_mistakes,
-    render_red_flag_table,
-    render_red_flag_terms,
-)
+from halluscope.plots import Figure, Labels, cards, markup
+from halluscope.plots.cards import render_dictionary_health, render_mistakes, render_red_flag_table
 from halluscope.plots.export import write_file
-from halluscope.plots.markup import (
-    render_captioned,
-    render_card,
-    render_definitions,
-    render_details,
-    render_key_values,
-    render_note,
-    render_table,
-    render_tag,
-    render_title,
-    render_warning,
-)
+from halluscope.plots.markup import render_captioned, render_details, render_key_values, render_table
 from halluscope.plots.page import render_page
 from halluscope.probes.protocols import FigureSource, RedFlagSource
 from halluscope.progress import show_activity
@@ -56,30 +41,28 @@ def write_report(
 ) -> Path:
     """Uses only the evaluation's scores and the probes' state, and runs no forward pass."""
     red_flag_probe = detector.red_flag_probe
-    sections = {
+    sections: dict[str, list[Markup | Figure]] = {
         "Against the baselines": list(_render_evaluation(evaluation)) if evaluation else [],
         "Mistakes": [render_mistakes(evaluation.mistakes())] if evaluation else [],
         "Inside the model": list(_create_probe_figures(detector, evaluation)),
         "Red flags": list(_render_red_flags(red_flag_probe, labels)) if red_flag_probe else [],
-        "The detector": _render_settings(detector),
+        "The detector": list(_render_settings(detector)),
     }
     verdict = render_verdict(evaluation) if evaluation else _render_validation(detector)
-    header = [
-        _render_scope(detector, evaluation),
-        *(verdict or [render_warning(_NO_EVALUATION)]),
-        *_render_notice(detector),
-    ]
+    header = [_render_scope(detector, evaluation), *(verdict or [markup.render_warning(_NO_EVALUATION)])]
+    header += _render_notice(detector)
     return write_file(path, render_page("halluscope report", header, sections).encode(errors="replace"))
 
 
 def render_detector_card(detector: FittedDetector) -> str:
     parts = [*_render_validation(detector), *_render_notice(detector), *_render_settings(detector)]
-    return render_card(render_title("Detector"), *parts)
+    return markup.render_card(markup.render_title("Detector"), *parts)
 
 
 def render_unfitted_card(model: HookedModel, probe_names: Sequence[str]) -> str:
     settings = {"model": model.name, "template": model.template, "probes": ", ".join(probe_names)}
-    return render_card(render_title("Detector"), render_key_values(settings), render_note("Not fitted yet."))
+    parts = render_key_values(settings), markup.render_note("Not fitted yet.")
+    return markup.render_card(markup.render_title("Detector"), *parts)
 
 
 def _render_scope(detector: FittedDetector, evaluation: Evaluation | None) -> Markup:
@@ -102,17 +85,17 @@ def _describe_test_set(detector: FittedDetector, evaluation: Evaluation) -> str:
     if evaluation is detector.state.validation:
         return f"held-out domains of the training set ({size})"
     sources = ", ".join(evaluation.examples.source_names) or "in-memory examples"
-    method = f", by {fold_count}-fold cross-validation with a threshold for each fold" * (fold_count > 1)
-    return f"{sources} ({size}){method}"
+    method = f", by {fold_count}-fold cross-validation with a threshold for each fold"
+    return f"{sources} ({size}){method if fold_count > 1 else ''}"
 
 
 def _render_validation(detector: FittedDetector) -> list[Markup]:
     verdict = detector.state.provenance.validation_verdict
-    return [render_note(f"On held-out domains of the training set: {verdict}")] if verdict else []
+    return [markup.render_note(f"On held-out domains of the training set: {verdict}")] if verdict else []
 
 
 def _render_notice(detector: FittedDetector) -> list[Markup]:
-    return [render_warning(detector.notice)] if detector.notice else []
+    return [markup.render_warning(detector.notice)] if detector.notice else []
 
 
 def _format_threshold(detector: FittedDetector) -> str:
@@ -121,7 +104,7 @@ def _format_threshold(detector: FittedDetector) -> str:
     return f"{first} ({details})" if details else first
 
 
-def _render_settings(detector: FittedDetector) -> list[Markup]:
+def _render_settings(detector: FittedDetector) -> Iterator[Markup]:
     model, risk_model = detector.model, detector.risk_model
     rate, (first_group, *other_groups) = risk_model.requested_rate, risk_model.groups
     settings = {
@@ -139,20 +122,17 @@ def _render_settings(detector: FittedDetector) -> list[Markup]:
         for name, probe in detector.probes.items()
     }
     table = pd.DataFrame({"signals": pd.Series(signals), **weights}).reset_index(names="probe")
-    return [
-        render_captioned("These settings determine the flags.", render_key_values(settings)),
-        render_captioned(
-            "Each probe reads its signals, and adds its score times its weight to the risk's log-odds.",
-            render_table(table),
-        ),
-    ]
+    caption = "Each probe reads its signals, and adds its score times its weight to the risk's log-odds."
+    yield render_captioned("These settings determine the flags.", render_key_values(settings))
+    yield render_captioned(caption, render_table(table))
 
 
 def _render_evaluation(evaluation: Evaluation) -> Elements:
     caption = "How well each score detects hallucinated answers, with 95% intervals; higher is better."
     yield render_captioned(caption, render_table(format_metrics(evaluation.table), index=True))
     baselines = "; ".join(evaluation.baselines.values())
-    yield render_definitions(_METRIC_TERMS | {"baseline": f"a score that needs no probe ({baselines})."})
+    terms = _METRIC_TERMS | {"baseline": f"a score that needs no probe ({baselines})."}
+    yield markup.render_definitions(terms)
     yield from (evaluation.plot(), evaluation.plot_calibration())
     yield from (evaluation.plot_roc(), evaluation.plot_precision_recall())
     if evaluation.token_table is not None:
@@ -161,17 +141,17 @@ def _render_evaluation(evaluation: Evaluation) -> Elements:
     if evaluation.sentence_table is not None:
         caption = "How well the risk locates the hallucinated sentences, against text-only baselines."
         yield render_captioned(caption, render_table(format_metrics(evaluation.sentence_table), index=True))
-    yield from map(evaluation.plot_by, _find_categorical_columns(evaluation)[:_MAX_BREAKDOWNS])
+    yield from map(evaluation.plot_by, islice(_find_categorical_columns(evaluation), _MAX_BREAKDOWNS))
 
 
-def _find_categorical_columns(evaluation: Evaluation) -> list[str]:
+def _find_categorical_columns(evaluation: Evaluation) -> Iterator[str]:
     """The examples' extra columns that have few values, at least two of them with both classes."""
     extra = evaluation.examples.to_pandas().drop(columns=list(FIELDS), errors="ignore").map(str)
-    class_counts = {name: evaluation.scores.hallucinated.groupby(extra[name]).nunique() for name in extra}
     max_values = min(_MAX_CATEGORY_VALUES, len(extra) // 4)
-    return [
-        name for name, counts in class_counts.items() if len(counts) <= max_values and (counts == 2).sum() > 1
-    ]
+    for name in extra:
+        class_counts = evaluation.scores.hallucinated.groupby(extra[name]).nunique()
+        if len(class_counts) <= max_values and (class_counts == 2).sum() > 1:
+            yield name
 
 
 def _create_probe_figures(detector: FittedDetector, evaluation: Evaluation | None) -> Elements:
@@ -184,12 +164,9 @@ def _create_probe_figures(detector: FittedDetector, evaluation: Evaluation | Non
 def _render_red_flags(probe: RedFlagSource, labels: Labels | None) -> Elements:
     hallucinated = probe.get_red_flags(_RED_FLAG_COUNT, "hallucinated", "effect")
     truthful = probe.get_red_flags(_RED_FLAG_COUNT, "truthful", "effect")
-    yield render_tag(
-        "p",
-        "A red flag is a latent that is correlated with errors on the training questions. "
-        "The correlation does not show that it causes them.",
-    )
-    yield render_red_flag_terms()
+    definition = "A red flag is a latent that is correlated with errors on the training questions."
+    yield markup.render_tag("p", f"{definition} The correlation does not show that it causes them.")
+    yield markup.render_definitions(cards.RED_FLAG_TERMS)
     yield plots.ranking(hallucinated, labels)
     yield plots.volcano(probe.table, labels)
     yield render_red_flag_table(hallucinated, labels)

@@ -14,9 +14,9 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 import halluscope as hs
 from halluscope import plots
 from halluscope.plots.export import vectorize_heatmaps
-from halluscope.plots.panels import MAX_POINTS
+from halluscope.plots.latents import extract_peak_window
+from halluscope.plots.panels import COLUMN_COUNT, MAX_POINTS, compute_token_layout
 from halluscope.plots.text import get_display_width, truncate_text, wrap_text
-from halluscope.plots.token_text import COLUMN_COUNT, compute_token_layout, extract_peak_window
 
 FIGURES = {
     "result": "plot plot_waterfall plot_lookback plot_latents plot_attention",

@@ -6,7 +6,7 @@ import pytest
 from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
 from halluscope import plots
-from halluscope.plots.embedding import render_draw_script, render_figure
+from halluscope.plots.page import render_draw_script, render_figure
 
 nbclient, nbconvert = pytest.importorskip("nbclient"), pytest.importorskip("nbconvert")
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "examples").glob("*.ipynb"))

@@ -11,7 +11,7 @@ from sae_lens import SAE
 
 import halluscope as hs
 from halluscope.reporting.widgets.investigation import Investigation
-from halluscope.reporting.widgets.latent_panel import LatentPanel
+from halluscope.reporting.widgets.panels import LatentPanel
 from halluscope.sae import load_dictionaries
 
 LABEL = "<b>an uppercase letter</b>"

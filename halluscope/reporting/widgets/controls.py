@@ -9,8 +9,8 @@ from traitlets import Unicode
 
 from halluscope.errors import HalluscopeError
 from halluscope.plots import Figure
-from halluscope.plots.embedding import render_figure
 from halluscope.plots.markup import render_card, render_note, render_tag, render_warning
+from halluscope.plots.page import render_figure
 from halluscope.progress import redirect_progress
 
 WRAPPING_ROW = frozendict(flex_flow="row wrap", grid_gap="0 16px")
@@ -36,12 +36,9 @@ class OutputPane(widgets.Box):
             {"output_type": "display_data", "data": figure._repr_mimebundle_(), "metadata": {}}
             for figure in figures
         ]
-        self.static_html = render_tag(
-            "div",
-            render_tag("div", Markup(html), kind="column"),
-            render_tag("div", *map(render_figure, figures), kind="figures"),
-            kind="row",
-        )
+        column = render_tag("div", Markup(html), kind="column")
+        drawings = render_tag("div", *map(render_figure, figures), kind="figures")
+        self.static_html = render_tag("div", column, drawings, kind="row")
 
     @contextmanager
     def display_errors(self) -> Iterator[None]:
@@ -87,11 +84,6 @@ def create_button(name: str, tooltip: str, on_click: Callable[[], None]) -> widg
     button = widgets.Button(description=name, tooltip=tooltip, disabled=True, layout={"width": "auto"})
     button.on_click(lambda _: None if button.disabled else on_click())
     return button
-
-
-def create_dropdown(name: str, options: list[tuple], on_change: Callable[[], None]) -> widgets.Dropdown:
-    """No option's value may be None, which ipywidgets can take for an empty selection."""
-    return bind_callback(widgets.Dropdown(description=name, options=options), on_change)
 
 
 def bind_callback(widget: widgets.Widget, on_change: Callable[[], None]) -> widgets.Widget:

@@ -11,14 +11,13 @@ from halluscope.detector.detector import FittedDetector
 from halluscope.detector.result import Result
 from halluscope.errors import HalluscopeError
 from halluscope.plots import Labels
-from halluscope.plots.embedding import render_draw_script
 from halluscope.plots.markup import render_card, render_note, render_tag
 from halluscope.plots.notebook import display_preamble
+from halluscope.plots.page import render_draw_script
 from halluscope.red_flags import Latent
-from halluscope.reporting.widgets.answer_panel import AnswerPanel
 from halluscope.reporting.widgets.controls import WRAPPING_ROW, OutputPane, bind_callback
 from halluscope.reporting.widgets.investigation import Investigation
-from halluscope.reporting.widgets.latent_panel import LatentPanel
+from halluscope.reporting.widgets.panels import AnswerPanel, LatentPanel
 
 # A widget needs its kernel, so the snapshot follows it as an ordinary output. The running widget hides the
 # snapshot, and the snapshot hides a widget that has no kernel. Only an export has `body.jp-Notebook`.
@@ -55,16 +54,15 @@ class Explorer(widgets.VBox):
             raise HalluscopeError("examples must contain at least one example.")
         self.investigation = Investigation(detector, examples, labels, sae)
         self.latent_panel = LatentPanel(self.investigation)
-        self.first, self.second = (
-            AnswerPanel(self.investigation, self.latent_panel.list_explained_latents) for _ in range(2)
-        )
+        self.first = AnswerPanel(self.investigation, self.latent_panel.list_explained_latents)
+        self.second = AnswerPanel(self.investigation, self.latent_panel.list_explained_latents)
         checkbox = widgets.Checkbox(description="Compare two answers", indent=False)
         self.compare_checkbox = bind_callback(checkbox, self._toggle_comparison)
         self._answer_row = widgets.Box([self.first], layout=dict(WRAPPING_ROW))
         self._snapshot_handle, self._is_displayed = DisplayHandle(), False
         style = widgets.HTML(render_tag("style", _WIDGET_CSS.format(self._snapshot_handle.display_id)))
         children = [style, self.compare_checkbox, self._answer_row]
-        super().__init__(children + [self.latent_panel] * self.investigation.has_dictionary)
+        super().__init__([*children, self.latent_panel] if self.investigation.has_dictionary else children)
         self.add_class("hs-explorer")
         for panel in (self.first, self.second, self.latent_panel):
             for pane in _find_panes(panel):
@@ -83,19 +81,14 @@ class Explorer(widgets.VBox):
 
     def render_snapshot(self) -> Markup:
         """Return the displayed results as HTML that needs no kernel."""
-        columns = [
-            render_tag("div", _join_panes(panel), kind="answer-panel") for panel in self._answer_row.children
-        ]
-        return render_tag(
-            "div",
-            render_tag("style", _SNAPSHOT_CSS),
-            render_card(render_note(_SNAPSHOT_NOTE)),
-            render_tag("div", *columns, kind="row"),
-            _join_panes(self.latent_panel),
-            render_draw_script(),
-            kind="snapshot",
-            **{"data-explorer": self._snapshot_handle.display_id},
+        answers = map(_join_panes, self._answer_row.children)
+        row = render_tag(
+            "div", *(render_tag("div", html, kind="answer-panel") for html in answers), kind="row"
         )
+        header = render_tag("style", _SNAPSHOT_CSS) + render_card(render_note(_SNAPSHOT_NOTE))
+        content = header + row + _join_panes(self.latent_panel) + render_draw_script()
+        attributes = {"class": "hs-snapshot", "data-explorer": self._snapshot_handle.display_id}
+        return render_tag("div", content, **attributes)
 
     def __repr__(self) -> str:
         return f"Explorer({self.investigation.examples!r})"

@@ -52,6 +52,9 @@ class Investigation:
         scores = score_examples(self.detector, self.listed_examples[indices]).set_axis(indices)
         return classify_mistakes(scores.assign(hallucinated=labels[indices] == 1)).dropna()
 
+    def find_mistakes(self, kind: str) -> list[int]:
+        return self.mistakes.index[self.mistakes == kind].tolist()
+
     @property
     def has_dictionary(self) -> bool:
         return self.sae is not None or self.detector.red_flag_probe is not None
@@ -95,10 +98,7 @@ class Investigation:
             raise HalluscopeError("The intervention requires held-out examples; all are in the training set.")
         index, dictionary = key
         ablation = self.ranking.ablate([(dictionary, index)])
-        self.interventions[key] = run_intervention(
-            self.detector.model,
-            held_out[held_out.question_ids < _MAX_INTERVENTION_QUESTIONS],
-            replace(ablation, selection_examples=Examples(explained, rule=held_out.rule)),
-            strengths=(1, 2),
-            max_new_tokens=0,
-        )
+        ablation = replace(ablation, selection_examples=Examples(explained, rule=held_out.rule))
+        model, examples = self.detector.model, held_out[held_out.question_ids < _MAX_INTERVENTION_QUESTIONS]
+        result = run_intervention(model, examples, ablation, strengths=(1, 2), max_new_tokens=0)
+        self.interventions[key] = result
