@@ -123,8 +123,9 @@ class Signal:
             available = available[-1:]
         elif self.kind in ATTENTION_KINDS:
             available = architecture.attention_layers
-        layers = resolve_layers(available if self.layers is None else self.layers, architecture.n_layers)
-        if not set(layers) <= set(available):
+        layer_count = architecture.n_layers
+        layers = list(available) if self.layers is None else resolve_layers(self.layers, layer_count)
+        if not layers or not set(layers) <= set(available):
             raise InputError(f"This model has {self.kind!r} in layers {list(available)} only, got {layers=}.")
         return layers
 
