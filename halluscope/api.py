@@ -107,7 +107,7 @@ class Detector:
         """An immutable snapshot of the fitted state and the current settings."""
         if self._state is None or self._signature is None:
             raise HalluscopeError("The detector is not fitted yet. Call `fit` first.")
-        settings = self.false_alarm_rate, self.base_rate, self.span_threshold, self.seed
+        settings = self.false_alarm_rate, self.base_rate, self.span_threshold, self.seed, self._auto_window
         return FittedDetector(self.model, self._state, self._signature, *settings)
 
     @property
@@ -228,9 +228,8 @@ class Detector:
             self._set_fixed_threshold(float(logit(risk)))
         elif risk is None and precision is not None and examples is not None:
             check_rates(precision=None if precision == 1 else precision)
-            self._state = training.fit_precision_threshold(
-                self.fitted_detector, load_examples(examples), precision
-            )
+            examples = load_examples(examples)
+            self._state = training.fit_precision_threshold(self.fitted_detector, examples, precision)
         else:
             raise InputError("set_threshold requires either `risk`, or both `precision` and `examples`.")
         return self
@@ -264,16 +263,11 @@ class Detector:
             errors: With "record", an invalid row gets a message in an `error` column and no scores.
             keep: Whether to use the model's feature cache.
         """
+        detector = self.fitted_detector
         if errors == "raise":
-            table = scoring.score_examples(
-                self.fitted_detector, load_examples(examples, labelled=False), keep
-            )
+            table = scoring.score_examples(detector, load_examples(examples, labelled=False), keep)
         elif errors == "record":
-            is_parsed = isinstance(examples, list) and all(
-                isinstance(row, Example | HalluscopeError) for row in examples
-            )
-            rows = examples if is_parsed else [example for _, example in read_rows(examples)]
-            table = scoring.score_recording_errors(self.fitted_detector, rows, keep)
+            table = scoring.score_recording_errors(detector, [row for _, row in read_rows(examples)], keep)
         else:
             raise InputError(f"errors must be 'raise' or 'record', got {errors!r}.")
         is_aligned = isinstance(examples, pd.DataFrame) and len(examples) == len(table)
@@ -391,12 +385,9 @@ class Detector:
             prompt = build_example(question, context=context, answered=False)
             if abstention := abstain_if_risky(self.fitted_detector, prompt):
                 return abstention
-        monitor = self._create_monitor(
-            question, context, max_new_tokens, sampler, suppress, on_risk == "stop"
-        )
-        steps = (
-            monitor.stream_best_candidates(chunks, chunk_tokens, pick) if is_resampling else monitor.stream()
-        )
+        is_stopping = on_risk == "stop"
+        monitor = self._create_monitor(question, context, max_new_tokens, sampler, suppress, is_stopping)
+        steps = monitor.resample(chunks, chunk_tokens, pick) if is_resampling else monitor.stream()
         return monitor.collect_result(steps, on_step)
 
     def watch(
@@ -418,12 +409,16 @@ class Detector:
             overwrite: Replace a detector that is at `path`.
             include_examples: Also store the training questions and answers that illustrate the red flags.
         """
-        options = {
-            "auto_window": self._auto_window,
-            "overwrite": overwrite,
-            "include_examples": include_examples,
-        }
-        persistence.save_detector(self.fitted_detector, path, **options)
+        persistence.save_detector(self.fitted_detector, path, overwrite, include_examples)
+
+    def push_to_hub(self, repo_id: str, *, private: bool = True) -> str:
+        """Upload a checkpoint and a model card, without training text or local paths, and return the URL.
+
+        Args:
+            repo_id: Such as "me/my-detector". A detector and a card that it already has are replaced.
+            private: Create a private repository, and refuse an existing public one.
+        """
+        return persistence.push_detector(self.fitted_detector, repo_id, private)
 
     @classmethod
     def load(
@@ -437,22 +432,21 @@ class Detector:
         """Load a checkpoint of any format. A model that does not match it is refused.
 
         Args:
-            path: The directory that `save` wrote.
-            model: The model, or its location. The default is the recorded one.
+            path: The directory that `save` wrote, "general" for a shipped detector, or a Hub id.
+            model: The model, or its location. The default is the recorded one. It selects the "general" one.
             probes: The classes of any custom probes.
             options: Arguments of `HookedModel`, such as `device` and `dtype`.
         """
         custom_classes = probes if isinstance(probes, Sequence) else [probes]
-        fitted, auto_window = persistence.load_detector(path, model, custom_classes, options)
-        detector = cls.from_fitted(fitted)
-        detector._auto_window = auto_window
-        return detector._warn_if_cannot_flag()
+        fitted = persistence.load_detector(path, model, custom_classes, options)
+        return cls.from_fitted(fitted)._warn_if_cannot_flag()
 
     @classmethod
     def from_fitted(cls, fitted: FittedDetector) -> Self:
         """The inverse of `fitted_detector`, for a state that was assembled without `fit`."""
         detector = cls(fitted.model, list(fitted.probes.values()), **fitted.settings)
         detector._state, detector._signature = fitted.state, fitted.signature
+        detector._auto_window = fitted.auto_window
         return detector
 
     def report(
@@ -546,9 +540,8 @@ class Detector:
 
     def _set_fixed_threshold(self, risk_logit: float | None) -> None:
         fitted = self.fitted_detector
-        self._state = copy.replace(
-            fitted.state, risk_model=fitted.risk_model.with_fixed_threshold(risk_logit)
-        )
+        risk_model = fitted.risk_model.with_fixed_threshold(risk_logit)
+        self._state = copy.replace(fitted.state, risk_model=risk_model)
 
     def _warn_if_cannot_flag(self) -> Self:
         if notice := self.notice:
@@ -565,8 +558,7 @@ class Detector:
         is_stopping: bool = False,
     ) -> Monitor:
         detector, example = self.fitted_detector, build_example(question, context=context, answered=False)
-        is_empty = suppress is None or (isinstance(suppress, Sized) and len(suppress) == 0)
-        hooks = (
-            [] if is_empty else require_probe(detector.red_flag_probe, "sae").build_ablation_hooks(suppress)
-        )
+        hooks = []
+        if suppress is not None and (not isinstance(suppress, Sized) or len(suppress)):
+            hooks = require_probe(detector.red_flag_probe, "sae").build_ablation_hooks(suppress)
         return Monitor(detector, example, max_new_tokens, sampler, hooks, is_stopping)

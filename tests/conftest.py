@@ -1,5 +1,6 @@
 import copy
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,3 +68,38 @@ def saved(detector, tmp_path_factory):
     directory = tmp_path_factory.mktemp("saved") / "detector"
     detector.save(directory)
     return directory
+
+
+@pytest.fixture(scope="session")
+def pretrained_root(model, tmp_path_factory):
+    """A directory with a detector for `model` that has the shipped ones' probes. Its network is random."""
+    import synthetic
+
+    from halluscope import Detector
+    from halluscope.probes.mlp import SMOOTHING_WIDTHS, MLPProbe
+
+    shapes = {
+        "mean": (model.d_model,),
+        "hidden_weight": (model.d_model, 8),
+        "hidden_bias": (8,),
+        "output_weight": (8, 3),
+        "output_bias": (3,),
+        "span_weight": (3 * len(SMOOTHING_WIDTHS), 2),
+        "span_bias": (2,),
+    }
+    generator = torch.Generator().manual_seed(0)
+    weights = {name: 0.2 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    probe = MLPProbe([("resid_post", [2])], weights | {"std": torch.ones(model.d_model)}, span_threshold=1.0)
+    passage = "The river is long. The city is old."
+    examples = [copy.replace(e, context=passage) for e in synthetic.examples(20)] + [
+        *synthetic.examples(20, seed=9)
+    ]
+    root = tmp_path_factory.mktemp("pretrained")
+    Detector(model, [probe, "sae"]).fit(examples).save(root / Path(model.name).name)
+    return root
+
+
+@pytest.fixture
+def shipped(pretrained_root, monkeypatch):
+    """Makes that detector the "general" one."""
+    monkeypatch.setattr("halluscope.pretrained._ROOT", pretrained_root)

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,9 +17,10 @@ from accelerate.utils import gather_object
 from halluscope.api import Detector
 from halluscope.data import Example, Examples, InputRow, RowWriter
 from halluscope.data.io.schema import SCORE_FILE_COLUMNS
+from halluscope.detector.detector import FittedDetector
 from halluscope.detector.result import Result
-from halluscope.detector.risk_model import ERROR_COLUMN, get_score_columns
-from halluscope.detector.scoring import compute_results
+from halluscope.detector.risk_model import BOOLEAN_COLUMNS, ERROR_COLUMN, get_score_columns
+from halluscope.detector.scoring import compute_results, map_recording_errors, score_recording_errors
 from halluscope.errors import HalluscopeError
 from halluscope.probes.registry import PROBE_REGISTRY
 from halluscope.progress import show_activity, track_progress
@@ -34,7 +35,6 @@ _SENTENCES_COLUMN = "sentences"
 _SCORE_TEXT = re.compile(r"(-?\d+(\.\d+(e[+-]?\d+)?|e[+-]?\d+))?", re.IGNORECASE)
 _ERROR_TEXT = re.compile(r"row \d+ of .*\.")
 _RISK_TOLERANCE = 0.005  # Covers batching, and rounding to two decimals.
-_BOOLEAN_COLUMNS = ("flagged", "familiar", "chunked")
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _IMPLIED_VALUES = {  # By decision.
     "refusal": {"flagged": False},
@@ -89,11 +89,11 @@ def score_rows(
         resumed_count, error_count = _run_on_main_process(resume_output)
         if not state.is_main_process:
             deque(islice(rows, resumed_count), maxlen=0)
-        row_count, score = resumed_count, _score_with_sentences if with_sentences else _score_examples
+        row_count = resumed_count
         progress = stack.enter_context(track_progress(name="Scoring", unit="row"))
         for batch in _split_batches(rows, state.num_processes):
             examples = [example for _, example in _select_shard(batch)]
-            results = gather_object(score(detector, examples) if examples else [])
+            results = gather_object(_score_examples(detector.fitted_detector, examples, with_sentences))
             if state.is_main_process:
                 writer.write(
                     _select_user_columns(row, result, result_columns) | result
@@ -166,23 +166,19 @@ def _split_batches(rows: Iterator[InputRow], process_count: int) -> Iterator[lis
         yield batch
 
 
-def _score_examples(detector: Detector, examples: list[Any]) -> list[Row]:
+def _score_examples(detector: FittedDetector, examples: list[Any], with_sentences: bool) -> list[Row]:
     """Return each example's result columns. Only a failed example has `ERROR_COLUMN`."""
-    rows = detector.score_many(examples, errors="record", keep=False).to_dict("records")
-    for row in rows:
-        if not isinstance(row[ERROR_COLUMN], str):
-            del row[ERROR_COLUMN]
-    return rows
-
-
-def _score_with_sentences(detector: Detector, examples: list[Any]) -> list[Row]:
-    """`_score_examples` with the sentences. One invalid example fails its batch, so bisect to isolate it."""
-    with suppress(HalluscopeError):
-        if all(isinstance(example, Example) for example in examples):
-            return list(map(_format_result, compute_results(detector.fitted_detector, examples)))
-    if middle := len(examples) // 2:
-        return [*_score_with_sentences(detector, half) for half in (examples[:middle], examples[middle:])]
-    return _score_examples(detector, examples)
+    if with_sentences:
+        rows = map_recording_errors(
+            lambda batch: map(_format_result, compute_results(detector, batch)), examples
+        )
+        missing = dict.fromkeys(get_score_columns(detector.probes))
+        return [row if isinstance(row, dict) else missing | {ERROR_COLUMN: str(row)} for row in rows]
+    records: list[Any] = score_recording_errors(detector, examples, keep=False).to_dict("records")
+    for record in records:
+        if not isinstance(record[ERROR_COLUMN], str):
+            del record[ERROR_COLUMN]
+    return records
 
 
 def _format_result(result: Result) -> Row:
@@ -216,7 +212,7 @@ def _find_stale_columns(row: Row, result: Row) -> set[str]:
     probe_names = list(row)[first + 1 : last] if first < last else PROBE_REGISTRY
     stale_columns = {"risk", *(name for name in probe_names if _SCORE_TEXT.fullmatch(cells[name]))}
     stale_columns |= {name for name in get_score_columns() if not cells[name]}
-    stale_columns |= {name for name in _BOOLEAN_COLUMNS if cells[name].casefold() in _BOOLEANS}
+    stale_columns |= {name for name in BOOLEAN_COLUMNS if cells[name].casefold() in _BOOLEANS}
     if decision := cells["decision"]:
         expected = _IMPLIED_VALUES.get(decision, {})
         conflicts = {name for name in expected if _BOOLEANS.get(cells[name].casefold()) != expected[name]}

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +18,8 @@ from halluscope.cli import options
 from halluscope.errors import HalluscopeError, InputError
 from halluscope.progress import clear_progress, show_activity
 lazy from halluscope.cli.batch_scoring import extract_features, get_process_state, score_rows, select_device
-lazy from halluscope.data import Examples, RowWriter, read_rows
+lazy from halluscope.cli.checking import DEMO_EXAMPLES, check_answers
+lazy from halluscope.data import Examples, RowWriter, build_example, check_example, read_rows
 lazy from halluscope.data.builtin.general import split_general_source
 lazy from halluscope.data.contradictions import create_contradictions
 lazy from halluscope.data.io.files import read_documents, read_text
@@ -27,6 +29,7 @@ lazy from halluscope.detector.persistence import load_red_flags
 lazy from halluscope.plots.text import format_latent_names
 lazy from halluscope.probes import resolve_probes
 lazy from halluscope.serialization.checkpoint import check_checkpoint, check_destination
+lazy from halluscope.serialization.hub import locate_checkpoint
 
 app = typer.Typer(
     help="Detect hallucinations from a language model's internals, and see why.",
@@ -35,6 +38,43 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.command()
+@options.expand_option_groups
+def check(
+    file: Annotated[str | None, Argument(help="A file of answers, or - for stdin.")] = None,
+    *,
+    question: Annotated[str | None, Option(help="The question of one answer.")] = None,
+    answer: Annotated[str | None, Option(help="One answer, in place of FILE.")] = None,
+    context: options.Context = None,
+    html: Annotated[Path | None, Option(help="Also write the results to this .html file.")] = None,
+    saved_detector: options.DefaultDetectorOptions,
+    input_options: options.InputOptions,
+) -> None:
+    """Show each answer's decision, marked words, evidence and red flags. The default is four examples."""
+    rows: Iterable[Any]
+    if html and (html.suffix.lower() != ".html" or (context and context.resolve() == html.resolve())):
+        raise InputError(f"--html must name an .html file that is not an input, got {html}.")
+    if question is None and answer is None and context is None:
+        rows = (
+            DEMO_EXAMPLES
+            if file is None
+            else (row for _, row in read_rows(file, **input_options.to_arguments()))
+        )
+    elif file is None and answer is not None:
+        rows = [
+            example := build_example(question, answer, context and read_text(context, input_options.encoding))
+        ]
+        check_example(example)
+    else:
+        raise InputError("Pass either FILE, or --answer with an optional --question and --context.")
+    error_count = check_answers(saved_detector.load_detector().fitted_detector, rows, html)
+    if html:
+        _print_message(f"Open {html} for the page.")
+    if error_count:
+        _print_message(f"{error_count:,} of the rows could not be checked.")
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -134,7 +174,7 @@ def score(
     ] = False,
 ) -> None:
     """Print each row with its risk, as JSON Lines. Exits with 1 if any row could not be scored."""
-    check_checkpoint(saved_detector.directory)
+    check_checkpoint(locate_checkpoint(saved_detector.detector, saved_detector.model))
     if data == "-" and get_process_state().num_processes > 1:
         raise InputError("Several processes cannot share the standard input. Pass a file as DATA.")
     arguments = input_options.to_arguments()
@@ -156,7 +196,8 @@ def score(
 
 @app.command("red-flags")
 def list_red_flags(
-    directory: options.DetectorDirectory,
+    detector: options.DetectorSource,
+    model: options.DetectorModel = None,
     top: Annotated[int, Option(help="The number of latents.")] = 20,
     direction: Annotated[
         str, Option(help='"hallucinated", or "truthful" for latents correlated with correct answers.')
@@ -165,7 +206,7 @@ def list_red_flags(
     as_json: options.Json = False,
 ) -> None:
     """List the SAE latents that are correlated with errors."""
-    check_checkpoint(directory)
+    check_checkpoint(directory := locate_checkpoint(detector, model))
     with show_activity("Importing"):
         flags = load_red_flags(directory, top, direction, by)  # type: ignore[arg-type]
     if as_json:
@@ -179,7 +220,7 @@ def list_red_flags(
 def generate(
     saved_detector: options.SavedDetectorOptions,
     question: str,
-    context: Annotated[Path | None, Option(metavar="FILE", help="A text file with a passage.")] = None,
+    context: options.Context = None,
     encoding: options.Encoding = None,
     on_risk: Annotated[str, Option(help="flag, stop, resample or abstain.")] = "flag",
     max_new_tokens: Annotated[int, Option(help="The maximum length of the answer.")] = 64,
@@ -201,7 +242,7 @@ def generate(
     for sentence in result.sentences.dropna(subset="evidence").itertuples():
         print(f"  risk {sentence.risk:.2f}: {sentence.text!r}\n    evidence: {sentence.evidence!r}")
     if not result.familiar:
-        print("This input is unlike the detector's training data, so do not rely on the risk.")
+        print(f"{result.ood_reason} Do not rely on the risk.")
 
 
 @app.command()

@@ -16,7 +16,12 @@ lazy from halluscope.api import Detector
 lazy from halluscope.data import Examples, load_examples
 lazy from halluscope.model import DEFAULT_MODEL, HookedModel
 
-DetectorDirectory = Annotated[Path, Argument(metavar="DIR", help="A saved detector.")]
+DETECTOR_HELP = 'A saved detector, a Hub id, or "general" for the shipped one.'
+DetectorSource = Annotated[str, Argument(metavar="DETECTOR", help=DETECTOR_HELP)]
+DetectorModel = Annotated[
+    str | None, Option(help="The detector's model, if it has moved or is not the default.")
+]
+Context = Annotated[Path | None, Option(metavar="FILE", help="A text file with a passage.")]
 Data = Annotated[
     str, Argument(metavar="DATA", help="A file, a dataset directory or id, a built-in set, or - for stdin.")
 ]
@@ -94,20 +99,26 @@ class LabelledInputOptions(InputOptions):
 class DeviceOptions:
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1.")] = None
-    device_map: Annotated[str | None, Option(help='"auto" distributes a large model over the devices.')] = (
-        None
-    )
+    device_map: Annotated[str | None, Option(help='"auto" spreads a large model over the devices.')] = None
+
+    @property
+    def device_settings(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "device": self.device, "device_map": self.device_map}
 
 
 @dataclass(kw_only=True)
 class SavedDetectorOptions(DeviceOptions):
-    directory: DetectorDirectory
-    model: Annotated[str | None, Option(help="The detector's model, if its location has changed.")] = None
+    detector: DetectorSource
+    model: DetectorModel = None
 
     def load_detector(self, cache: Path | None = None) -> Detector:
-        settings: dict[str, Any] = {"dtype": self.dtype, "device": self.device, "device_map": self.device_map}
         with redirect_stdout(sys.stderr):  # TransformerLens prints while it loads.
-            return Detector.load(self.directory, self.model, cache=cache, **settings)
+            return Detector.load(self.detector, self.model, cache=cache, **self.device_settings)
+
+
+@dataclass(kw_only=True)
+class DefaultDetectorOptions(SavedDetectorOptions):
+    detector: Annotated[str, Option(help=DETECTOR_HELP)] = "general"
 
 
 @dataclass(kw_only=True)
@@ -122,7 +133,7 @@ class NewDetectorOptions(DeviceOptions):
     template: Annotated[str | None, Option(help='"chat", "plain" or a format string.')] = None
 
     def create_detector(self, cache: Path | None, **settings: Any) -> Detector:
-        options: dict[str, Any] = {"dtype": self.dtype, "device": self.device, "device_map": self.device_map}
+        options = self.device_settings | {"template": self.template, "cache": cache}
         with redirect_stdout(sys.stderr):
-            model = HookedModel(self.model or DEFAULT_MODEL, template=self.template, cache=cache, **options)
+            model = HookedModel(self.model or DEFAULT_MODEL, **options)
         return Detector(model, self.probes, sae=self.sae or None, **settings)

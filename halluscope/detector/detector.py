@@ -1,6 +1,7 @@
 """The immutable result of a fit, and its pairing with a language model and the user's settings."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -153,15 +154,15 @@ class FittedDetector:
     base_rate: float | None = None
     span_threshold: float | None = None
     seed: int = 0
+    auto_window: bool = False  # Whether a refit selects the `window` and `entity` probes by its data.
 
     def __post_init__(self) -> None:
         check_rates(false_alarm_rate=self.false_alarm_rate, base_rate=self.base_rate)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("false_alarm_rate", "base_rate", "span_threshold", "seed")
-        }
+        names = "false_alarm_rate", "base_rate", "span_threshold", "seed"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def probes(self) -> Mapping[str, Probe]:
@@ -169,9 +170,8 @@ class FittedDetector:
 
     @cached_property
     def risk_model(self) -> RiskModel:
-        return copy.replace(
-            self.state.risk_model, false_alarm_rate=self.false_alarm_rate, base_rate=self.base_rate
-        )
+        risk_model = self.state.risk_model
+        return copy.replace(risk_model, false_alarm_rate=self.false_alarm_rate, base_rate=self.base_rate)
 
     @cached_property
     def ensemble(self) -> ProbeEnsemble:
@@ -231,9 +231,7 @@ class FittedDetector:
         return self.model.encode_many(list(map(reduce_to_claims, examples)), allow_long_context=True)
 
     @torch.no_grad()
-    def predict(
-        self, values: Reduced, examples: Sequence[Example], *, is_stopping: bool = False
-    ) -> ScoreBatch:
+    def predict(self, values: Reduced, examples: Sequence[Example], is_stopping: bool = False) -> ScoreBatch:
         """`RiskModel.predict`, from the features of the examples' `ScoredText`."""
         scores = self.ensemble.compute_scores(values).numpy()
         return self.risk_model.predict(scores, values[OOD_KEY][:, 0], examples, is_stopping=is_stopping)
@@ -247,6 +245,15 @@ class FittedDetector:
                 if not requires_context or (weight and get_passage(example)):
                     return probe
         return None
+
+    def select_span_threshold(
+        self, example: Example, risk: float, max_word_risk: float, is_flagged: bool
+    ) -> float:
+        """Unless `span_threshold` is set, only a flagged answer has spans, and has at least one."""
+        if self.span_threshold is not None:
+            return self.span_threshold
+        probe = self.select_token_risk_probe(example)
+        return min(probe.span_threshold if probe else risk / 2, max_word_risk) if is_flagged else math.inf
 
     def get_red_flags(
         self, k: int, direction: Direction = "hallucinated", by: str = "effect"

@@ -4,9 +4,10 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import groupby
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from halluscope.data import Example, Examples, check_example
 from halluscope.data.claims import Claims, extract_claims
@@ -15,6 +16,7 @@ from halluscope.data.normalization import normalize_text
 from halluscope.data.sentences import Ranges
 from halluscope.detector.ensemble import PerToken
 from halluscope.errors import InputError
+from halluscope.probes.spans import score_words
 
 _PLACEHOLDER = "."  # A forward pass requires at least one answer token.
 _MIN_SHARED_WORD_COUNT, _MIN_SHARED_WORD_FRACTION = 2, 1 / 3
@@ -58,9 +60,39 @@ class ScoredText:
         return self.has_claim and offset in self.claims.source_indices
 
     def map_token_offsets(self, offsets: Ranges) -> Ranges:
-        """Convert token ranges in `text` to ranges in `answer`. No range extends over removed text."""
+        """Convert token ranges in `text` to ranges in `answer`. None extends over a removed sentence."""
         starts, ends = self.claims.map_to_answer(offsets).T
-        return np.c_[starts, np.minimum(ends, starts + np.diff(offsets)[:, 0])].clip(0, len(self.answer))
+        limits = np.r_[self._removed_starts, len(self.answer)][self._find_segments(starts)]
+        return np.c_[starts, np.minimum(ends, limits)].clip(0, len(self.answer))
+
+    def find_spans(
+        self, offsets: Ranges, risks: Float[np.ndarray, " token"], threshold: float
+    ) -> list[tuple[int, int, str, float]]:
+        """The range in `answer`, the text and the maximum risk of each run of words with risk ≥ `threshold`.
+
+        `offsets` are the tokens' ranges in `text`. A run crosses removed markup, but no removed sentence.
+        """
+        words, word_risks = score_words(self.text, offsets, risks)
+        words, spans = self.claims.map_to_answer(words), []
+        segments = self._find_segments(words[:, 0])
+        for (is_risky, _), run in groupby(
+            range(len(words)), lambda i: (word_risks[i] >= threshold, segments[i])
+        ):
+            if is_risky and self.has_claim:
+                indices = list(run)
+                start, end = int(words[indices[0], 0]), int(words[indices[-1], 1])
+                spans.append((start, end, self.answer[start:end], float(word_risks[indices].max())))
+        return spans
+
+    @cached_property
+    def _removed_starts(self) -> Int[np.ndarray, " removed"]:
+        """The sorted offsets in `answer` of the thoughts and sentences that `text` lacks."""
+        starts = [start for start, _, kind in self.sentences if kind != "claim" and self.has_claim]
+        return np.sort(np.r_[starts, self.claims.segmentation.thoughts[:, 0]]).astype(int)
+
+    def _find_segments(self, offsets: Int[np.ndarray, " item"]) -> Int[np.ndarray, " item"]:
+        """The number of removed thoughts and sentences that start at or before each offset of `answer`."""
+        return self._removed_starts.searchsorted(offsets, side="right")
 
 
 @dataclass(frozen=True)
@@ -129,7 +161,7 @@ def select_claims(examples: Examples) -> Examples:
     return selected
 
 
-def select_excerpt(example: Example, ranges: Int[np.ndarray, "range 2"]) -> Example:
+def select_excerpt(example: Example, ranges: Ranges) -> Example:
     """Return `example` with the concatenation of `ranges` of its context."""
     context = "".join((example.context or "")[start:end] for start, end in ranges)
     return copy.replace(example, context=context, passage_spans=())

@@ -82,9 +82,10 @@ class Step:
         Args:
             is_stopping: Flag at the stop threshold.
         """
-        prefix = self._prefix
-        values = {key: torch.cat([token[key] for token in prefix.tokens]) for key in self.values}
-        return create_result(self._detector, Reading(prefix.example, prefix.offsets, values), is_stopping)
+        reading = Reading(
+            self._prefix.example, self._prefix.offsets, _concatenate_tokens(self._prefix.tokens)
+        )
+        return create_result(self._detector, reading, is_stopping)
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,9 @@ class Monitor:
     ) -> None:
         detector.check_inputs([example], answered=False)
         self._detector, self._example, self._is_stopping = detector, example, is_stopping
-        prompts = detector.model.encode_prompts([example], max_new_tokens)
-        self._decoder = BatchDecoder(
-            detector.model, prompts, max_new_tokens, detector.ensemble.signals, edits
-        )
+        model = detector.model
+        prompts = model.encode_prompts([example], max_new_tokens)
+        self._decoder = BatchDecoder(model, prompts, max_new_tokens, detector.ensemble.signals, edits)
         self._root = _Branch(self._decoder.start(0, sampler))
 
     def stream(self) -> Iterator[Step]:
@@ -125,9 +125,7 @@ class Monitor:
             yield branch.steps[-1]
             (branch,) = self._extend([branch])
 
-    def stream_best_candidates(
-        self, candidate_count: int, candidate_length: int, pick: Pick
-    ) -> Iterator[Step]:
+    def resample(self, candidate_count: int, candidate_length: int, pick: Pick) -> Iterator[Step]:
         """Sample several continuations in one batch, keep the best, and continue from it."""
         best = self._root
         while not best.decoding.ended:
@@ -147,10 +145,8 @@ class Monitor:
         for step in steps:
             if on_step:
                 on_step(step)
-            is_risky = (
-                self._is_stopping and step._is_flagged and len(step._prefix.tokens) >= MIN_TOKENS_BEFORE_STOP
-            )
-            if is_risky and _is_part_of_claim(step, lookahead=tee(steps, 1)[0]):
+            is_risky = step._is_flagged and len(step._prefix.tokens) >= MIN_TOKENS_BEFORE_STOP
+            if self._is_stopping and is_risky and _is_part_of_claim(step, lookahead=tee(steps, 1)[0]):
                 break
         if not (self._is_stopping and step._is_flagged):
             return step.build_result()
@@ -168,30 +164,24 @@ class Monitor:
         detector, ensemble = self._detector, self._detector.ensemble
         states = self._decoder.extend([branch.decoding for branch in branches])
         extended = [_Branch(state, branch.steps) for branch, state in zip(branches, states, strict=True)]
-        if not (
-            active := {index: branch for index, branch in enumerate(extended) if not branch.decoding.ended}
-        ):
+        active = {index: branch for index, branch in enumerate(extended) if not branch.decoding.ended}
+        if not active:
             return extended
         tokens = self._read_last_tokens([branch.decoding for branch in active.values()])
         examples = [copy.replace(self._example, answer=b.decoding.text, spans=None) for b in active.values()]
         texts = detector.model.encode_many(list(map(reduce_to_claims, examples)))
         prefixes = list(map(self._read_prefix, active.values(), examples, texts, tokens, strict=True))
         # The first half of the rows are the answers so far, and the second their last tokens alone.
-        reducer_states = [
-            *(p.reducer_states for p in prefixes),
-            *(ensemble.update_states({}, t) for t in tokens),
-        ]
-        batch = detector.predict(
-            ensemble.reduce_states(reducer_states), examples * 2, is_stopping=self._is_stopping
-        )
+        reducer_states = [prefix.reducer_states for prefix in prefixes]
+        reducer_states += [ensemble.update_states({}, token) for token in tokens]
+        batch = detector.predict(ensemble.reduce_states(reducer_states), examples * 2, self._is_stopping)
         for row, (index, branch) in enumerate(active.items()):
             state, token_row = branch.decoding, len(active) + row
             is_in_claim = get_scored_text(state.text).contains_claim_at(len(state.text.rstrip()) - 1)
             token_risk = batch.risk[token_row]
             if probe := detector.select_token_risk_probe(examples[row]):
-                (token_risk,) = probe.compute_token_risks(
-                    select_probe_values(tokens[row], probe.name), smooth=False
-                )
+                values = select_probe_values(tokens[row], probe.name)
+                (token_risk,) = probe.compute_token_risks(values, smooth=False)
             step = Step(
                 text=state.pieces[-1],
                 token_id=state.ids[-1],
@@ -223,16 +213,12 @@ class Monitor:
             added = [last_token]
         else:
             added = self._read_last_tokens([copy.replace(state, path=state.path[:end]) for end in ends])
-        tokens, update_states = (
-            (*(previous.tokens[:kept_count] if previous else ()), *added),
-            self._detector.ensemble.update_states,
-        )
+        tokens = (*(previous.tokens[:kept_count] if previous else ()), *added)
+        update_states = self._detector.ensemble.update_states
         if previous and kept_count == len(previous.tokens):
             reducer_states = reduce(update_states, added, previous.reducer_states)
         else:
-            reducer_states = update_states(
-                {}, {key: torch.cat([t[key] for t in tokens]) for key in last_token}
-            )
+            reducer_states = update_states({}, _concatenate_tokens(tokens))
         return _ScoredPrefix(example, state, text.offsets, tokens, reducer_states)
 
     def _read_last_tokens(self, states: Sequence[DecodingState]) -> list[PerToken]:
@@ -241,6 +227,10 @@ class Monitor:
         ensemble = self._detector.ensemble
         values = ensemble.compute_token_values({s: self._decoder.gather(s, states) for s in ensemble.signals})
         return [select_token(values, row) for row in range(len(states))]
+
+
+def _concatenate_tokens(tokens: Sequence[PerToken]) -> PerToken:
+    return {key: torch.cat([token[key] for token in tokens]) for key in tokens[0]}
 
 
 def _is_part_of_claim(step: Step, lookahead: Iterator[Step]) -> bool:

@@ -1,9 +1,9 @@
 """One scored answer: its risk, token risks, attribution and figures."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import groupby, product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from halluscope.detector.attribution import (
 from halluscope.detector.calibration import Calibration
 from halluscope.detector.detector import FittedDetector
 from halluscope.detector.ensemble import PerToken, select_probe_values
-from halluscope.detector.inputs import Reading, get_scored_text, reduce_to_claims
+from halluscope.detector.inputs import Reading, ScoredText, get_passage, get_scored_text, reduce_to_claims
 from halluscope.detector.risk_model import TOKEN_COLUMNS
 from halluscope.detector.sentences import build_evidence_table, build_sentence_table
 from halluscope.errors import HalluscopeError
@@ -33,8 +33,9 @@ from halluscope.plots import Figure, Labels
 from halluscope.plots.sentences import render_sentences
 from halluscope.plots.text import NAME_COLUMNS, format_latent_names, truncate_text
 from halluscope.probes.base import get_middle_layers
-from halluscope.probes.protocols import require_probe
-from halluscope.probes.spans import find_spans
+from halluscope.probes.mlp import SPAN_KINDS
+from halluscope.probes.protocols import SpanKindSource, require_probe
+from halluscope.probes.spans import score_words
 
 _TOKEN_SOURCE_NOTES = {
     "spans": "Token risks come from a probe trained on marked spans.",
@@ -71,7 +72,6 @@ class Result:
         ood_reason: A sentence that says why the input is out of distribution, or "".
         signals: Each probe's score, by name.
         token_source: "spans" if token risks were trained on annotated spans, else "attribution".
-        span_threshold: The configured or trained threshold. Without one, only a flagged answer has spans.
         chunks: The `[start, end)` ranges in which a context that is too long for the model was read.
         stopped: Whether `generate` stopped at the stop threshold. `reason` has the details.
         abstained: Whether `generate` declined to answer because of the prompt's risk.
@@ -87,7 +87,6 @@ class Result:
     ood_reason: str
     signals: dict[str, float]
     token_source: Literal["spans", "attribution"]
-    span_threshold: float
     chunks: list[list[int]]
     question: str
     answer: str
@@ -120,11 +119,8 @@ class Result:
         """Parts that sum to `logit`: the base, then by probe, feature, token, layer, head and latent."""
         detector, reading, calibration = self._get_source()
         table = attribute_logit(detector.ensemble, reading.values, detector.state.feature_means, calibration)
-        table.insert(
-            3,
-            "token",
-            pd.array(self.pieces, "str").take(table.position.to_numpy(int, na_value=-1), allow_fill=True),
-        )
+        positions = table.position.to_numpy(int, na_value=-1)
+        table.insert(3, "token", pd.array(self.pieces, "str").take(positions, allow_fill=True))
         return table
 
     @cached_property
@@ -137,12 +133,14 @@ class Result:
         probes = self.attribution.probe.to_numpy()
         by_probe = {name: self._sum_by_token(probes == name) for name in self.signals}
         if probe := self.detector.select_token_risk_probe(self.example):
-            risks = probe.compute_token_risks(select_probe_values(self.values, probe.name)) * self._has_claim
+            risks = (
+                probe.compute_token_risks(select_probe_values(self.values, probe.name))
+                * self._scored.has_claim
+            )
         else:
             risks = self.risk * self._normalize_contributions()
         values = positions, self.pieces, *self._offsets.T, risks, sum(by_probe.values())
-        columns = dict(zip(TOKEN_COLUMNS, values, strict=True))
-        return pd.DataFrame(columns | by_probe)
+        return pd.DataFrame(dict(zip(TOKEN_COLUMNS, values, strict=True)) | by_probe)
 
     @cached_property
     def sentences(self) -> pd.DataFrame:
@@ -153,9 +151,16 @@ class Result:
         """
         detector, reading, _ = self._get_source()
         detector.check_model()
-        scored, token_risks = get_scored_text(self.answer), self.tokens.risk.to_numpy()
-        table = build_sentence_table(scored, self.risk, reading.offsets, token_risks)
+        table = build_sentence_table(self._scored, self.risk, reading.offsets, self.tokens.risk.to_numpy())
         return table.join(build_evidence_table(detector.model, reading))
+
+    @cached_property
+    def span_threshold(self) -> float:
+        """The minimum risk of a word in `spans`. By default it is infinite unless the answer is flagged."""
+        _, word_risks = score_words(self._scored.text, self._text_offsets, self.tokens.risk.to_numpy())
+        return self.detector.select_span_threshold(
+            self.example, self.risk, float(word_risks.max()), self.flagged
+        )
 
     @property
     def spans(self) -> pd.DataFrame:
@@ -163,20 +168,24 @@ class Result:
         return self.spans_at(self.span_threshold)
 
     def spans_at(self, threshold: float) -> pd.DataFrame:
-        """Consecutive high-risk tokens: their `[start, end)` range, text and maximum risk.
+        """Consecutive high-risk words: their `[start, end)` range, text, maximum risk and kind.
+
+        `kind` is "contradiction" or "unsupported". It is missing without a passage, or if no probe can tell.
 
         Args:
-            threshold: The minimum risk of a token in a span.
+            threshold: The minimum risk of a word in a span, which is that of its riskiest token.
         """
-        risks = self.tokens.risk.to_numpy()
-        spans = find_spans(self.answer, self._offsets, risks, threshold) if self._has_claim else []
-        return pd.DataFrame(spans, columns=["start", "end", "text", "risk"])
+        spans = self._scored.find_spans(self._text_offsets, self.tokens.risk.to_numpy(), threshold)
+        kinds = [self._classify_span(start, end) for start, end, _, _ in spans]
+        return pd.DataFrame(spans, columns=["start", "end", "text", "risk"]).assign(
+            kind=pd.array(kinds, "str")
+        )
 
     @cached_property
     def red_flags(self) -> pd.DataFrame:
         """The significant red flags that are unusually active, by descending effect, at their peak tokens."""
         table = self.detector.find_fired_red_flags(self.values, self.pieces)
-        return table if self._has_claim else table[:0]
+        return table if self._scored.has_claim else table[:0]
 
     def contributions(
         self, by: str = "probe", k: int | None = None, *, labels: Labels | None = None
@@ -201,10 +210,8 @@ class Result:
     def latents(self) -> pd.DataFrame:
         """(dictionary, latent) × token: the active latents, by descending absolute contribution."""
         key = require_probe(self.detector.red_flag_probe, "sae").name, "latents"
-        index = pd.MultiIndex.from_frame(
-            pd.DataFrame(self.detector.ensemble.features[key].labels)[_LATENT_KEY]
-        )
-        table = pd.DataFrame(self.values[key].T.numpy(), index)
+        labels = pd.DataFrame(self.detector.ensemble.features[key].labels)
+        table = pd.DataFrame(self.values[key].T.numpy(), pd.MultiIndex.from_frame(labels[_LATENT_KEY]))
         return sort_by_contribution(table[table.any(axis=1)], self.attribution)
 
     def explain_latents(self, sae: Any, *, steps: int = 8) -> LatentExplanation:
@@ -237,18 +244,17 @@ class Result:
         names = ["question", "answer", "context", "risk", "decision", "flagged", "familiar", "threshold"]
         names += ["logit", "novelty", "ood_reason", "signals", "token_source"]
         names += ["stopped", "abstained", "reason", "chunked", "chunks"]
-        tables = {name: getattr(self, name) for name in ("tokens", "spans", "sentences", "red_flags")}
-        return {name: getattr(self, name) for name in names} | {
-            name: json.loads(table.to_json(orient="records", double_precision=15))
-            for name, table in tables.items()
-        }
+        values = {name: getattr(self, name) for name in names}
+        for name in ("tokens", "spans", "sentences", "red_flags"):
+            values[name] = json.loads(getattr(self, name).to_json(orient="records", double_precision=15))
+        return values
 
     @property
     def headline(self) -> str:
         """The decision, the risk and the threshold, in one line."""
         decision = self.decision.replace("_", " ").capitalize()
         action = ", stopped" * self.stopped + ", abstained" * self.abstained
-        if not self._has_claim:
+        if not self._scored.has_claim:
             return f"{decision}{action}: the answer makes no claim"
         return f"{decision}{action}: risk {self.risk:.3f} (threshold {self.threshold:.3f})"
 
@@ -295,22 +301,23 @@ class Result:
         return view.plot_attention(stretch, heads)
 
     def build_display_tokens(self) -> pd.DataFrame:
-        """`tokens`, with `marked` for those in spans, and a row of risk 0 for each text between claims."""
-        tokens = self.tokens[["start", "token", "risk"]].assign(
-            marked=self.tokens.risk >= self.span_threshold
-        )
-        gaps = zip([0, *self._offsets[:, 1]], [*self._offsets[:, 0], len(self.answer)], strict=True)
-        rows = [(start, self.answer[start:end], 0.0, False) for start, end in gaps if start < end]
-        if not rows:
-            return tokens
-        return pd.concat([tokens, pd.DataFrame(rows, columns=tokens.columns)]).sort_values(
-            "start", kind="stable", ignore_index=True
-        )
+        """`answer` cut at the edges of tokens and spans: `start`, `token`, `risk`, and `marked` in a span."""
+        token_indices, is_marked = np.full(len(self.answer), -1), np.zeros(len(self.answer), dtype=bool)
+        for index, (start, end) in enumerate(self._offsets):
+            token_indices[start:end] = index
+        for start, end in self.spans[["start", "end"]].to_numpy():
+            is_marked[start:end] = True
+        risks, rows = np.r_[self.tokens.risk, 0], []  # Index -1 is text outside the claims.
+        for (index, marked), run in groupby(
+            range(len(self.answer)), lambda i: (token_indices[i], is_marked[i])
+        ):
+            offsets = list(run)
+            rows.append((offsets[0], self.answer[offsets[0] : offsets[-1] + 1], risks[index], marked))
+        return pd.DataFrame(rows, columns=["start", "token", "risk", "marked"])
 
     def __getstate__(self) -> dict[str, Any]:
-        names = [item.name for item in fields(self)]
-        names += ["pieces", "attribution", "tokens", "sentences", "red_flags", "_offsets", "_has_claim"]
-        names += ["_latent_descriptions"]
+        names = ["pieces", "attribution", "tokens", "sentences", "red_flags", "span_threshold"]
+        names += ["_text_offsets", "_kind_risks", "_latent_descriptions"]
         if self._source and self.detector.lookback_probe:
             names += ["lookback"]
         if self._source and self.detector.red_flag_probe:
@@ -323,38 +330,48 @@ class Result:
 
     def _repr_html_(self) -> str:
         tokens, notes = self.build_display_tokens(), []
-        if self._has_claim:
+        if self._scored.has_claim:
             span_note = " Risky spans are underlined." if tokens.marked.any() else ""
             notes.append(_TOKEN_SOURCE_NOTES[self.token_source] + span_note)
+        if kinds := [f"“{s.text}”: {s.kind}" for s in self.spans.dropna(subset="kind").itertuples()]:
+            notes.append(f"Marked {'; '.join(kinds)}.")
         if self.reason:
             notes.append(self.reason)
         if self.chunks:
             notes.append(_CHUNK_NOTE.format(len(self.chunks)))
-        return plots.render_answer(
-            self.headline,
-            self.question,
-            tokens,
-            notes,
-            self._warnings,
-            self.contributions() if self._has_claim else None,
-            self.red_flags,
-            render_sentences(self.sentences),
-        )
+        contributions = self.contributions() if self._scored.has_claim else None
+        details = contributions, self.red_flags, render_sentences(self.sentences)
+        return plots.render_answer(self.headline, self.question, tokens, notes, self._warnings, *details)
 
     def _get_source(self) -> _Source:
         if self._source is None:
-            raise HalluscopeError(
-                "This requires the detector, which a pickled result omits. Score the answer again."
-            )
+            raise HalluscopeError("This requires the detector, which a pickled result omits. Score again.")
         return self._source
 
+    @property
+    def _scored(self) -> ScoredText:
+        return get_scored_text(self.answer)
+
     @cached_property
-    def _has_claim(self) -> bool:
-        return get_scored_text(self.answer).has_claim
+    def _text_offsets(self) -> Ranges:
+        return self._get_source().reading.offsets
 
     @cached_property
     def _offsets(self) -> Ranges:
-        return get_scored_text(self.answer).map_token_offsets(self._get_source().reading.offsets)
+        return self._scored.map_token_offsets(self._text_offsets)
+
+    @cached_property
+    def _kind_risks(self) -> Float[np.ndarray, "token kind"] | None:
+        probe = self.detector.select_token_risk_probe(self.example)
+        if probe and isinstance(probe, SpanKindSource) and get_passage(self.example):
+            return probe.compute_kind_risks(select_probe_values(self.values, probe.name))
+        return None
+
+    def _classify_span(self, start: int, end: int) -> str | None:
+        if self._kind_risks is None:
+            return None
+        is_in_span = (self._offsets[:, 0] < end) & (self._offsets[:, 1] > start)
+        return SPAN_KINDS[self._kind_risks[is_in_span].sum(0).argmax()]
 
     @cached_property
     def _latent_descriptions(self) -> pd.DataFrame:
@@ -395,32 +412,18 @@ class Result:
 
 def create_result(detector: FittedDetector, reading: Reading, is_stopping: bool = False) -> Result:
     example, chunked_context = reading.example, reading.chunked_context
-    batch = detector.predict(
-        detector.ensemble.reduce_answer(reading.values), [example], is_stopping=is_stopping
-    )
-    risk, is_flagged, probe = (
-        batch.risk.item(),
-        batch.is_flagged.item(),
-        detector.select_token_risk_probe(example),
-    )
-    if not batch.has_claim.item():
-        span_threshold = np.inf
-    elif detector.span_threshold is not None:
-        span_threshold = detector.span_threshold
-    else:
-        span_threshold = probe.span_threshold if probe else risk / 2 if is_flagged else np.inf
+    batch = detector.predict(detector.ensemble.reduce_answer(reading.values), [example], is_stopping)
     return Result(
         decision=batch.decision.item(),
-        risk=risk,
+        risk=batch.risk.item(),
         logit=batch.logit.item(),
         threshold=batch.threshold.item(),
-        flagged=is_flagged,
+        flagged=batch.is_flagged.item(),
         familiar=batch.is_familiar.item(),
         novelty=batch.novelty.item(),
         ood_reason=batch.ood_reasons[0],
         signals={name: score.item() for name, score in batch.probe_scores.items()},
-        token_source="spans" if probe else "attribution",
-        span_threshold=span_threshold,
+        token_source="spans" if detector.select_token_risk_probe(example) else "attribution",
         chunks=chunked_context.chunks.tolist() if chunked_context else [],
         question=example.question,
         answer=example.answer,

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 from scipy.special import expit
 from scipy.stats import mannwhitneyu
 
@@ -297,6 +297,7 @@ SCORE_COLUMNS: dict[str, Callable[[ScoreBatch], np.ndarray] | None] = {
     "familiar": lambda batch: batch.is_familiar,
     "chunked": None,
 }
+BOOLEAN_COLUMNS = ("flagged", "familiar", "chunked")
 ERROR_COLUMN = "error"
 TOKEN_COLUMNS = ("position", "token", "start", "end", "risk", "contribution")
 FOLD_COLUMN = "fold"
@@ -308,9 +309,7 @@ def get_score_columns(probe_names: Iterable[str] = ()) -> list[str]:
     return [*(probe_names if name == PROBE_SCORES else [name]) for name in SCORE_COLUMNS]
 
 
-def build_score_table(
-    batch: ScoreBatch, is_chunked: Bool[np.ndarray, " example"] | bool = False
-) -> pd.DataFrame:
+def build_score_table(batch: ScoreBatch, is_chunked: Mask | bool = False) -> pd.DataFrame:
     columns = {name: compute(batch) for name, compute in SCORE_COLUMNS.items() if compute}
     table = pd.DataFrame(columns | batch.probe_scores).assign(chunked=is_chunked)
     return table[get_score_columns(batch.probe_scores)]

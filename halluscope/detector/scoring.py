@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,13 @@ from halluscope.detector.inputs import (
 )
 from halluscope.detector.ood import Points
 from halluscope.detector.result import Result, create_result
-from halluscope.detector.risk_model import ERROR_COLUMN, ScoreBatch, build_score_table, get_score_columns
+from halluscope.detector.risk_model import (
+    BOOLEAN_COLUMNS,
+    ERROR_COLUMN,
+    ScoreBatch,
+    build_score_table,
+    get_score_columns,
+)
 from halluscope.errors import HalluscopeError
 from halluscope.evaluation.baselines import SURPRISAL
 from halluscope.model import Feature, Features, HookedModel, Mean, Signal, Tokens, plan_batches
@@ -137,34 +143,32 @@ def score_recording_errors(
     detector: FittedDetector, rows: Sequence[Example | HalluscopeError], keep: bool = True
 ) -> pd.DataFrame:
     """The score table with an error column. A row that cannot be scored has missing values elsewhere."""
-    examples = {index: row for index, row in enumerate(rows) if isinstance(row, Example)}
-    errors = {index: row for index, row in enumerate(rows) if isinstance(row, HalluscopeError)}
 
-    def apply_or_bisect[T](function: Callable[[list[int]], T], indices: list[int]) -> list[T]:
-        """One invalid row or non-finite score fails its whole batch, so bisect to isolate it."""
-        try:
-            return [function(indices)]
-        except HalluscopeError as error:
-            if middle := len(indices) // 2:
-                return apply_or_bisect(function, indices[:middle]) + apply_or_bisect(
-                    function, indices[middle:]
-                )
-            errors[indices[0]] = error
-            return []
-
-    def encode_rows(indices: list[int]) -> dict[int, Tokens]:
-        return dict(zip(indices, detector.encode_claims([examples[i] for i in indices]), strict=True))
-
-    def score_rows(indices: list[int]) -> pd.DataFrame:
-        table = score_texts(detector, [examples[i] for i in indices], [texts[i] for i in indices], keep)
-        return table.set_axis(indices)
+    def score_pairs(pairs: Sequence[tuple[Example, Tokens]]) -> list[dict]:
+        examples, texts = zip(*pairs, strict=True)
+        return score_texts(detector, examples, texts, keep).to_dict("records")
 
     detector.check_model()  # A changed model is no error of a row.
-    texts = {**part for part in apply_or_bisect(encode_rows, list(examples))}
-    table = pd.concat(apply_or_bisect(score_rows, list(texts)) or [score_rows([])])
-    table = table.astype(dict.fromkeys(table.select_dtypes(bool), "boolean")).reindex(range(len(rows)))
-    table[ERROR_COLUMN] = pd.Series({index: str(error) for index, error in errors.items()}, dtype="str")
-    return table
+    pairs = map_recording_errors(lambda batch: zip(batch, detector.encode_claims(batch), strict=True), rows)
+    outputs = map_recording_errors(score_pairs, pairs)
+    records = [{ERROR_COLUMN: str(row)} if isinstance(row, HalluscopeError) else row for row in outputs]
+    table = pd.DataFrame(records, columns=[*get_score_columns(detector.probes), ERROR_COLUMN])
+    return table.astype(dict.fromkeys(BOOLEAN_COLUMNS, "boolean") | {"decision": "str", ERROR_COLUMN: "str"})
+
+
+def map_recording_errors[T, U](
+    function: Callable[[Sequence[T]], Iterable[U]], items: Sequence[T | HalluscopeError]
+) -> list[U | HalluscopeError]:
+    """Return each item's output or error. One invalid item fails its whole batch, so bisect to isolate it."""
+    valid = [item for item in items if not isinstance(item, HalluscopeError)]
+    outputs: list[U | HalluscopeError]
+    try:
+        outputs = list(function(valid)) if valid else []
+    except HalluscopeError as error:
+        halves = valid[: len(valid) // 2], valid[len(valid) // 2 :]
+        outputs = [*map_recording_errors(function, half) for half in halves] if len(valid) > 1 else [error]
+    remaining = iter(outputs)
+    return [item if isinstance(item, HalluscopeError) else next(remaining) for item in items]
 
 
 def requires_chunks(model: HookedModel, text: Tokens) -> bool:
@@ -235,6 +239,5 @@ def _read_in_chunks(
         rows = torch.from_numpy(is_better[claim_indices])
         for key, value in values.items():
             best_values.setdefault(key, value.clone())[rows] = value[rows]
-    return best_values, ChunkedContext(
-        chunks, [excerpts[i] for i in best_indices], float(best_surprisal.sum())
-    )
+    best_excerpts = [excerpts[index] for index in best_indices]
+    return best_values, ChunkedContext(chunks, best_excerpts, float(best_surprisal.sum()))

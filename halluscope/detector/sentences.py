@@ -57,13 +57,12 @@ def build_evidence_table(model: HookedModel, reading: Reading) -> pd.DataFrame:
     candidates, claim_rows = find_sentences(context, passages[:, 0].tolist()), np.flatnonzero(scored.is_claim)
     whole_context = [np.array([[0, len(context)]])] * len(claim_rows)
     excerpts = reading.chunked_context.excerpts if reading.chunked_context else whole_context
+    claims = scored.claim_ranges
     records: list[tuple] = [(None,) * len(_EVIDENCE_DTYPES)] * len(scored.sentences)
     evidence_by_excerpt: dict[bytes, Ranges] = {}
     for index, (row, excerpt) in enumerate(zip(claim_rows, excerpts, strict=False)):
         if (key := excerpt.tobytes()) not in evidence_by_excerpt:
-            evidence_by_excerpt[key] = _find_in_excerpt(
-                model, example, scored.claim_ranges, candidates, excerpt
-            )
+            evidence_by_excerpt[key] = _find_in_excerpt(model, example, claims, candidates, excerpt)
         for start, end in evidence_by_excerpt[key][index : index + 1]:
             passage = (passages[:, 1] > start).argmax() if len(passages) > 1 else None
             records[row] = (context[start:end], start, end, passage)
@@ -100,9 +99,8 @@ def _select_evidence_heads(model: HookedModel) -> list[Head]:
             example = Example(question, " ".join(claims), " ".join(sorted(sources)))
             if len(model.prompt_encoder.encode([example])[0].ids) <= model.architecture.n_ctx:
                 break
-        attention = _sum_attention(
-            model, heads, example, *map(find_sentences, [example.answer, example.context or ""])
-        )
+        sentences, candidates = find_sentences(example.answer), find_sentences(example.context or "")
+        attention = _sum_attention(model, heads, example, sentences, candidates)
         source_indices = [sorted(sources).index(source) for source in sources]
         margins += 2 * attention[:, range(len(claims)), source_indices].sum(1) - attention.sum((1, 2))
     return [heads[index] for index in np.argsort(-margins, kind="stable")[:_HEAD_COUNT]]

@@ -290,9 +290,8 @@ def fit_precision_threshold(detector: FittedDetector, examples: Examples, precis
         raise InputError(
             "precision requires both classes among questions that the detector was not fitted on."
         )
-    logit = compute_precision_threshold(
-        predict_examples(detector, examples).logit, examples.labels, precision
-    )
+    logits = predict_examples(detector, examples).logit
+    logit = compute_precision_threshold(logits, examples.labels, precision)
     calibration_keys = sorted({*provenance.calibration_keys, *examples.link_keys})
     return copy.replace(
         detector.state,
@@ -313,9 +312,8 @@ def compute_feature_means(ensemble: ProbeEnsemble, features: Features) -> Reduce
 
 def _select_calibration_examples(detector: FittedDetector, examples: Examples) -> Examples:
     """The labelled examples that have a claim and are held out from training."""
-    examples = copy.replace(detector.state.provenance, calibration_keys=()).select_held_out(
-        examples.select_labelled()
-    )
+    provenance = copy.replace(detector.state.provenance, calibration_keys=())
+    examples = provenance.select_held_out(examples.select_labelled())
     return examples[find_claim_rows(examples)]
 
 

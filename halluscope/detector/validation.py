@@ -34,7 +34,7 @@ from halluscope.evaluation.baselines import (
 from halluscope.evaluation.evaluation import Evaluation
 from halluscope.model import Tokens
 from halluscope.probes import TrainingSet
-from halluscope.probes.spans import find_spans, get_character_labels, get_token_labels
+from halluscope.probes.spans import get_character_labels, get_token_labels, score_words
 from halluscope.progress import show_activity
 
 
@@ -46,12 +46,11 @@ def evaluate_detector(detector: FittedDetector, examples: Examples) -> Evaluatio
     on_training = len(set(held_out.labels)) < 2
     evaluated = labeled if on_training else held_out
     texts = detector.encode_claims(evaluated)
-    scores = score_texts(detector, evaluated, texts, with_surprisal=True).join(
-        state.baselines.score(evaluated)
-    )
+    scores = score_texts(detector, evaluated, texts, with_surprisal=True)
+    scores = scores.join(state.baselines.score(evaluated))
     tokens = sentences = None
     if any(example.spans for example in evaluated):
-        tokens, sentences = _build_span_tables(detector, evaluated, texts, scores.risk)
+        tokens, sentences = _build_span_tables(detector, evaluated, texts, scores)
     evaluation = Evaluation(
         examples=evaluated,
         scores=scores.assign(hallucinated=evaluated.labels == 1, **{FOLD_COLUMN: 0}),
@@ -125,7 +124,7 @@ def _concatenate_parts(tables: Sequence[pd.DataFrame | None], offsets: Iterable[
 
 
 def _build_span_tables(
-    detector: FittedDetector, examples: Examples, texts: Sequence[Tokens], answer_risks: pd.Series
+    detector: FittedDetector, examples: Examples, texts: Sequence[Tokens], answers: pd.DataFrame
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The labels and risks of the tokens, and of the sentences, of the answers with annotated spans.
 
@@ -134,17 +133,19 @@ def _build_span_tables(
     annotated = {i: mask for i, mask in enumerate(map(get_character_labels, examples)) if mask is not None}
     predictions = _predict_token_risks(detector, examples[list(annotated)], [texts[i] for i in annotated])
     token_tables, sentence_tables = [], []
-    for (index, is_annotated), (risks, risk_threshold) in zip(annotated.items(), predictions, strict=True):
+    for (index, is_annotated), risks in zip(annotated.items(), predictions, strict=True):
         example, positions = examples[index], np.arange(len(risks))
-        scored = get_scored_text(example.answer)
-        offsets, risks = scored.map_token_offsets(texts[index].offsets), risks * scored.has_claim
+        scored, text_offsets = get_scored_text(example.answer), texts[index].offsets
+        offsets, risks = scored.map_token_offsets(text_offsets), risks * scored.has_claim
+        risk, max_word_risk = answers.risk[index], score_words(scored.text, text_offsets, risks)[1].max()
+        risk_threshold = detector.select_span_threshold(example, risk, max_word_risk, answers.flagged[index])
         masks = {"marked": is_annotated}
         for name, scores, threshold in [
             ("risk", risks, risk_threshold),
             ("position", positions, detector.state.position_threshold or 0),
         ]:
             is_predicted = np.zeros_like(is_annotated)
-            for start, end, _, _ in find_spans(example.answer, offsets, scores, threshold):
+            for start, end, _, _ in scored.find_spans(text_offsets, scores, threshold):
                 is_predicted[start:end] = True
             masks |= {f"{name}_found": is_predicted, f"{name}_hit": is_predicted & is_annotated}
         # An annotated character outside the claims counts with an adjacent token, as a miss.
@@ -154,34 +155,27 @@ def _build_span_tables(
         columns = {"example": index, "position": positions, "hallucinated": labels, "risk": risks}
         token_tables.append(pd.DataFrame(columns | counts))
 
-        sentences = build_sentence_table(scored, answer_risks[index], texts[index].offsets, risks)
-        columns = {
-            "example": index,
-            "position": np.arange(len(sentences)),
-            "hallucinated": np.array(
-                [is_annotated[start:end].any() for start, end, _ in scored.sentences], bool
-            ),
-            "risk": sentences.risk,
-            NEW_WORDS: count_new_words(example, sentences.text),
-        }
+        sentences = build_sentence_table(scored, risk, text_offsets, risks)
+        labels = np.array([is_annotated[start:end].any() for start, end, _ in scored.sentences], bool)
+        columns = {"example": index, "position": np.arange(len(sentences)), "hallucinated": labels}
+        columns |= {"risk": sentences.risk, NEW_WORDS: count_new_words(example, sentences.text)}
         sentence_tables.append(pd.DataFrame(columns))
     return pd.concat(token_tables, ignore_index=True), pd.concat(sentence_tables, ignore_index=True)
 
 
 def _predict_token_risks(
     detector: FittedDetector, examples: Examples, texts: Sequence[Tokens]
-) -> Iterator[tuple[Float[np.ndarray, " token"], float]]:
-    """Yield each answer's token risks and span threshold. One probe for all answers uses cached features."""
+) -> Iterator[Float[np.ndarray, " token"]]:
+    """Yield each answer's token risks. One probe for all answers uses cached features."""
     probe, *other_probes = map(detector.select_token_risk_probe, examples)
     is_chunked = any(requires_chunks(detector.model, text) for text in texts)
     if probe is None or is_chunked or any(other is not probe for other in other_probes):
         for result in compute_results(detector, examples):
-            yield result.tokens.risk.to_numpy(), result.span_threshold
+            yield result.tokens.risk.to_numpy()
         return
-    threshold = probe.span_threshold if detector.span_threshold is None else detector.span_threshold
     features = select_probe_values(detector.ensemble.features, probe.name)
     unreduced = [feature.without_reducer() for feature in features.values()]
     for batch in detector.model.read(texts, unreduced).split_batches(BATCH_TOKENS):
         by_answer = [batch[feature].split(batch.lengths.tolist()) for feature in unreduced]
         for answer in zip(*by_answer, strict=True):
-            yield probe.compute_token_risks(dict(zip(features, answer, strict=True))), threshold
+            yield probe.compute_token_risks(dict(zip(features, answer, strict=True)))

@@ -32,6 +32,14 @@ class TokenRiskSource(Protocol):
 
 
 @runtime_checkable
+class SpanKindSource(Protocol):
+    """A `TokenRiskSource` that tells contradictions of a passage from unsupported additions."""
+
+    def compute_kind_risks(self, values: TokenValues) -> Float[np.ndarray, "token kind"]:
+        """The columns are "contradiction" and "unsupported"."""
+
+
+@runtime_checkable
 class ContextSpecific(Protocol):
     """May have been trained only on answers with a passage, so that it does not apply to the others."""
 

@@ -41,9 +41,8 @@ def resolve_probes(probes: ProbeSpec, sae: Any = None, force_sae: bool = False) 
         probes = [name.strip() for name in probes.split(",")] if isinstance(probes, str) else [probes]
     for probe in probes:
         if not isinstance(probe, Probe) and not (isinstance(probe, str) and probe in _TRAINABLE_KINDS):
-            raise InputError(
-                f"Unknown probe {probe!r}. Choose from {', '.join(_TRAINABLE_KINDS)}, or pass a `Probe` object."
-            )
+            kinds = ", ".join(_TRAINABLE_KINDS)
+            raise InputError(f"Unknown probe {probe!r}. Choose from {kinds}, or pass a `Probe` object.")
     if sae is not None and "sae" not in probes:
         raise InputError("`sae` was given, but 'sae' is not among the probes' names.")
     specs = [SAEProbe(sae, force_sae=force_sae) if probe == "sae" else probe for probe in probes]

@@ -1,5 +1,7 @@
 """Conversions between character spans and token labels or risks."""
 
+import re
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from sklearn.metrics import precision_recall_curve
@@ -8,6 +10,10 @@ from halluscope.data import Example, Examples
 from halluscope.model import Tokens
 
 MIN_ANNOTATED_QUESTIONS = 5
+_CJK = r"\u3040-\u9fff"  # These scripts have no spaces, so each character counts as a word.
+_LETTERS = rf"(?:[^\W_{_CJK}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0e7f])+"  # \w omits combining marks.
+_SIGN, _CONNECTOR = r"(?<!\w)[-−+](?=[$€£¥]?\d)", r"['’._-]|(?<=\d)[,:/](?=\d)"
+_WORD = re.compile(rf"[{_CJK}]|(?:{_SIGN})?[$€£¥]?{_LETTERS}(?:(?:{_CONNECTOR}){_LETTERS})*%?")
 
 
 def has_enough_spans(examples: Examples) -> bool:
@@ -35,22 +41,16 @@ def get_token_labels(example: Example, text: Tokens) -> Bool[np.ndarray, " token
     return cumulative[ends] > cumulative[starts]
 
 
-def find_spans(
-    answer: str, offsets: Int[np.ndarray, "token 2"], risks: Float[np.ndarray, " token"], threshold: float
-) -> list[tuple[int, int, str, float]]:
-    """(start, end, text, maximum risk) of each run of tokens with risk ≥ `threshold`, whitespace stripped."""
-    is_risky, spans = risks >= threshold, []
-    # Two tokens are not adjacent if a sentence that is no claim lies between them.
-    is_joined = is_risky[1:] & is_risky[:-1] & (offsets[1:, 0] <= offsets[:-1, 1])
-    firsts, lasts = (
-        np.flatnonzero(is_risky & ~x) for x in (np.r_[False, is_joined], np.r_[is_joined, False])
-    )
-    for first, stop in zip(firsts, lasts + 1, strict=True):
-        text = answer[offsets[first, 0] : offsets[stop - 1, 1]].lstrip()
-        start, text = int(offsets[stop - 1, 1]) - len(text), text.rstrip()
-        if text:
-            spans.append((start, start + len(text), text, float(risks[first:stop].max())))
-    return spans
+def score_words(
+    text: str, offsets: Int[np.ndarray, "token 2"], risks: Float[np.ndarray, " token"]
+) -> tuple[Int[np.ndarray, "word 2"], Float[np.ndarray, " word"]]:
+    """The range of each word or number, such as "don't" or "$3.50", and the maximum risk of its tokens."""
+    words = [match.span() for match in _WORD.finditer(text)] or [(0, len(text))]
+    character_risks = np.zeros(len(text))
+    for (start, end), risk in zip(offsets.tolist(), risks, strict=True):
+        characters = slice(max(0, min(start, end - 1)), end)  # Several tokens may share one character.
+        character_risks[characters] = np.maximum(character_risks[characters], risk)
+    return np.array(words), np.array([character_risks[start:end].max() for start, end in words])
 
 
 def find_best_f1_threshold(scores: Float[np.ndarray, " token"], labels: Bool[np.ndarray, " token"]) -> float:

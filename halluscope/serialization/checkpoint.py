@@ -181,7 +181,6 @@ def _hash_files(directory: Path) -> dict[str, str]:
     checksums = {}
     for path in filter(Path.is_file, sorted(directory.rglob("*"))):
         with path.open("rb") as file:
-            checksums[path.relative_to(directory).as_posix()] = hashlib.file_digest(
-                file, "sha256"
-            ).hexdigest()
+            digest = hashlib.file_digest(file, "sha256")
+        checksums[path.relative_to(directory).as_posix()] = digest.hexdigest()
     return checksums

@@ -45,11 +45,8 @@ def migrate_encoding(manifest: StateDict, version: int) -> StateDict:
     """Return the manifest's encoded state dict, with the current codec's tags."""
     if version > 1:
         return manifest["detector"]
-    return {
-        "model": manifest["model"],
-        "settings": manifest["settings"],
-        "fitted": _convert_tags(manifest["fitted"])["attributes"],
-    }
+    fitted = _convert_tags(manifest["fitted"])["attributes"]
+    return {"model": manifest["model"], "settings": manifest["settings"], "fitted": fitted}
 
 
 def migrate_model_record(state: StateDict) -> StateDict:
@@ -131,22 +128,16 @@ def _convert_format_1(state: StateDict, layer_count: int) -> StateDict:
 
 def _convert_format_2(state: StateDict) -> StateDict:
     """Format 2 has one calibration, or a second one for passages, in parallel entries."""
-    group, base_rate = (
-        _convert_group(state["calibration"], state["peak_evidence"]),
-        state["settings"]["base_rate"],
-    )
-    groups = {"all": group | {"fixed_threshold": state["fixed_threshold"]}}
+    group = _convert_group(state["calibration"], state["peak_evidence"])
+    base_rate, threshold = state["settings"]["base_rate"], state["fixed_threshold"]
+    groups = {"all": group | {"fixed_threshold": threshold}}
     if state.get("context_calibration"):
         min_length = max(1, state.get("min_context_length", 0))
         passage_group = _convert_group(state["context_calibration"], state["context_peak_evidence"])
-        if (
-            state["fixed_threshold"] is not None
-        ):  # It is a raw logit of the first group, and one risk for both.
+        if threshold is not None:  # It is a raw logit of the first group, and one risk for both.
             first, second = group["calibration"], passage_group["calibration"]
-            risk_logit = first["slope"] * state["fixed_threshold"] + _get_intercept(first, base_rate)
-            passage_group["fixed_threshold"] = (risk_logit - _get_intercept(second, base_rate)) / second[
-                "slope"
-            ]
+            shift = _get_intercept(first, base_rate) - _get_intercept(second, base_rate)
+            passage_group["fixed_threshold"] = (first["slope"] * threshold + shift) / second["slope"]
         groups = {
             "without a passage": groups["all"] | {"condition": {"max_passage_length": min_length - 1}},
             "with a passage": passage_group | {"condition": {"min_passage_length": min_length}},
@@ -168,13 +159,12 @@ def _convert_red_flags(entry: StateDict) -> StateDict:
         return entry
     flags, defaults = state["monitored_flags"], {"label": "", "label_score": np.nan, "supervised": False}
     labels = [f"the tokens {', '.join(map(repr, tokens[:3]))}" for tokens in flags.top_tokens]
+    flags = flags.assign(**defaults | {"label": labels})
     is_significant = flags.q_value.to_numpy() < 0.05
     quantiles = state["truthful_quantiles"][:, is_significant]
     converted = {
         "table": state["table"].assign(**defaults, specific_to=""),
-        "monitored_flags": flags.assign(**defaults | {"label": labels})[is_significant].reset_index(
-            drop=True
-        ),
+        "monitored_flags": flags[is_significant].reset_index(drop=True),
         "truthful_quantiles": quantiles,
         "activation_thresholds": quantiles[-3:-2].numpy(),  # About the 99th percentile, for every length.
     }

@@ -391,3 +391,41 @@ def test_fit_adds_contradictions_of_a_directory_of_documents(run_cli, save_tiny_
         path.write_text(path.read_text("utf-16"), "utf-8-sig")
     status, _, messages = run_cli(*fit, "--out", tmp_path / "d")
     assert status == 0 and "52 answers to 18 questions" in messages
+
+
+def test_check_shows_built_in_answers_and_the_name_works_in_other_commands(run_cli, shipped, model, data):
+    status, out, _ = run_cli("check", "--model", model.name)
+    assert status == 0 and out.count("Answer:") == 4 and "4. Refusal" in out and "Evidence:" in out
+    for command in (["score", "general", data], ["red-flags", "general"]):
+        assert run_cli(*command, "--model", model.name)[0] == 0
+
+
+def test_check_keeps_every_row_and_shows_text_as_text(run_cli, saved, tmp_path):
+    answers = ["the \x1b[2J[red]<script>x</script> city", "", "é" * 600, "the river"]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"question": "a", "answer": a}) for a in answers))
+    status, out, err = run_cli(
+        "check", tmp_path / "in.jsonl", "--detector", saved, "--html", tmp_path / "a.html"
+    )
+    blocks = out.strip().split("\n\n")
+    assert status == 1 and "2 of the rows" in err and "\x1b" not in out
+    assert [block.startswith(f"{number}. Error") for number, block in enumerate(blocks, 1)] == [0, 1, 1, 0]
+    assert r"the \x1b[2J[red]<script>x</script> city" in blocks[0] and "the river" in blocks[3]
+    page = (tmp_path / "a.html").read_text()
+    assert "Answer 4" in page and "<script>x" not in page
+
+
+def test_check_prints_the_result_of_one_answer(run_cli, detector, saved):
+    example = next(e for e, flagged in zip(TEST, detector.score_many(TEST).flagged, strict=True) if flagged)
+    result = detector.score(example)
+    _, out, _ = run_cli(
+        "check", "--question", example.question, "--answer", example.answer, "--detector", saved
+    )
+    assert result.headline in out and f'Marked:   "{result.spans.text[0]}"' in out
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--question", "a"], ["a.csv", "--answer", "b"], ["--answer", " "], ["--html", "a.csv"]]
+)
+def test_check_refuses_invalid_arguments_before_loading(run_cli, arguments):
+    status, _, err = run_cli("check", *arguments, "--detector", "/missing")
+    assert status == 2 and "not a saved detector" not in err

@@ -52,16 +52,14 @@ def test_other_text_changes_no_score_and_is_in_no_span(span_detector, answer):
     )
     assert list(result.tokens.risk) == list(expected.tokens.risk)
     assert [answer[t.start : t.end] for t in result.tokens.itertuples()] == list(result.tokens.token)
-    assert " ".join(result.spans_at(0).text) == f"{FIRST} {SECOND}"
+    assert ". ".join(result.spans_at(0).text) + "." == f"{FIRST} {SECOND}"
 
     table, columns = result.sentences, ["text", "risk", "evidence"]
     assert [answer[row.start : row.end] for row in table.itertuples()] == list(table.text)
     assert table.query("kind == 'claim'")[columns].reset_index(drop=True).equals(expected.sentences[columns])
     assert table.query("kind != 'claim'").pipe(lambda rows: (rows.risk.eq(0) & rows.evidence.isna()).all())
     displayed = result.build_display_tokens()
-    assert "".join(displayed.token) == answer and displayed.risk.sum() == pytest.approx(
-        result.tokens.risk.sum()
-    )
+    assert "".join(displayed.token) == answer and set(displayed.risk) - {0} == set(result.tokens.risk) - {0}
 
 
 @pytest.mark.parametrize(
