@@ -168,10 +168,12 @@ def _split_batches(rows: Iterator[InputRow], process_count: int) -> Iterator[lis
 
 def _score_examples(detector: FittedDetector, examples: list[Any], with_sentences: bool) -> list[Row]:
     """Return each example's result columns. Only a failed example has `ERROR_COLUMN`."""
+
+    def format_examples(batch: Sequence[Example]) -> Iterator[Row]:
+        return map(_format_result, compute_results(detector, batch))
+
     if with_sentences:
-        rows = map_recording_errors(
-            lambda batch: map(_format_result, compute_results(detector, batch)), examples
-        )
+        rows = map_recording_errors(format_examples, examples)
         missing = dict.fromkeys(get_score_columns(detector.probes))
         return [row if isinstance(row, dict) else missing | {ERROR_COLUMN: str(row)} for row in rows]
     records: list[Any] = score_recording_errors(detector, examples, keep=False).to_dict("records")

@@ -39,9 +39,8 @@ def check_answers(
         for result in compute_results(detector, examples):
             yield format_result(result), Markup(result._repr_html_() if html else "")
 
-    outputs = (
-        *map_recording_errors(format_examples, batch) for batch in batched(rows, _BATCH_ROWS, strict=False)
-    )
+    batches = batched(rows, _BATCH_ROWS, strict=False)
+    outputs = (*map_recording_errors(format_examples, batch) for batch in batches)
     cards, error_count = [], 0
     for number, output in enumerate(outputs, 1):
         if isinstance(output, HalluscopeError):
@@ -59,9 +58,8 @@ def check_answers(
 
 def format_result(result: Result) -> str:
     headline = typer.style(result.headline, fg=_COLORS.get(result.decision), bold=True)
-    return "\n".join(
-        [headline, *(f"   {name + ':':<10}{text}" for name, text in _list_details(result) if text)]
-    )
+    details = [f"   {name + ':':<10}{text}" for name, text in _list_details(result) if text]
+    return "\n".join([headline, *details])
 
 
 def escape_text(text: str) -> str:
@@ -85,9 +83,8 @@ def _list_details(result: Result) -> Iterator[tuple[str, str]]:
     # The evidence of the sentences with a span or, without any, that of the riskiest sentence.
     sentences = result.sentences.dropna(subset="evidence")
     has_span = [((spans.start < row.end) & (spans.end > row.start)).any() for row in sentences.itertuples()]
-    for evidence in (
-        sentences[has_span] if any(has_span) else sentences.nlargest(1, "risk")
-    ).evidence.unique():
+    sentences = sentences[has_span] if any(has_span) else sentences.nlargest(1, "risk")
+    for evidence in sentences.evidence.unique():
         yield "Evidence", escape_text(f'"{evidence}"')
     red_flags = result.red_flags[:_MAX_RED_FLAGS].to_dict("records")
     for name, row in zip(format_latent_names(red_flags), red_flags, strict=True):

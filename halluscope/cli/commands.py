@@ -53,22 +53,17 @@ def check(
     input_options: options.InputOptions,
 ) -> None:
     """Show each answer's decision, marked words, evidence and red flags. The default is four examples."""
-    rows: Iterable[Any]
+    rows: Iterable[Any] = DEMO_EXAMPLES
     if html and (html.suffix.lower() != ".html" or (context and context.resolve() == html.resolve())):
         raise InputError(f"--html must name an .html file that is not an input, got {html}.")
-    if question is None and answer is None and context is None:
-        rows = (
-            DEMO_EXAMPLES
-            if file is None
-            else (row for _, row in read_rows(file, **input_options.to_arguments()))
-        )
-    elif file is None and answer is not None:
-        rows = [
-            example := build_example(question, answer, context and read_text(context, input_options.encoding))
-        ]
+    if file is None and answer is not None:
+        passage = read_text(context, input_options.encoding) if context else None
+        rows = [example := build_example(question, answer, passage)]
         check_example(example)
-    else:
+    elif (question, answer, context) != (None, None, None):
         raise InputError("Pass either FILE, or --answer with an optional --question and --context.")
+    elif file is not None:
+        rows = (row for _, row in read_rows(file, **input_options.to_arguments()))
     error_count = check_answers(saved_detector.load_detector().fitted_detector, rows, html)
     if html:
         _print_message(f"Open {html} for the page.")

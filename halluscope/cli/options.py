@@ -18,9 +18,7 @@ lazy from halluscope.model import DEFAULT_MODEL, HookedModel
 
 DETECTOR_HELP = 'A saved detector, a Hub id, or "general" for the shipped one.'
 DetectorSource = Annotated[str, Argument(metavar="DETECTOR", help=DETECTOR_HELP)]
-DetectorModel = Annotated[
-    str | None, Option(help="The detector's model, if it has moved or is not the default.")
-]
+DetectorModel = Annotated[str | None, Option(help="The detector's model, if it is not the default one.")]
 Context = Annotated[Path | None, Option(metavar="FILE", help="A text file with a passage.")]
 Data = Annotated[
     str, Argument(metavar="DATA", help="A file, a dataset directory or id, a built-in set, or - for stdin.")

@@ -46,7 +46,6 @@ _NAME_FORMATS = {
     "head": "L{layer} H{head}",
 }
 
-
 type _Indices = Shaped[np.ndarray, "part column"]  # The columns of `_DTYPES`, as objects.
 
 
@@ -94,11 +93,7 @@ def attribute_logit(
 
 
 def aggregate_contributions(
-    attribution: pd.DataFrame,
-    by: str,
-    k: int | None,
-    labels: Labels | None,
-    latent_descriptions: pd.DataFrame,
+    attribution: pd.DataFrame, by: str, k: int | None, labels: Labels | None, descriptions: pd.DataFrame
 ) -> pd.DataFrame:
     """The base, the `k` largest groups by absolute contribution, and the sum of the others."""
     if by not in _GROUP_COLUMNS:
@@ -108,7 +103,7 @@ def aggregate_contributions(
     largest = sums.iloc[np.argsort(-sums.abs().to_numpy(), kind="stable")[:k]].reset_index()
     rows = largest.to_dict("records")
     if by == "latent":
-        names = format_latent_names(largest.merge(latent_descriptions, how="left").to_dict("records"), labels)
+        names = format_latent_names(largest.merge(descriptions, how="left").to_dict("records"), labels)
     elif by == "token":
         names = [f"{row['position']}: {format_token(row['token'])}" for row in rows]
     else:
@@ -167,9 +162,8 @@ def _get_feature_labels(feature: Feature, model: HookedModel) -> Sequence[dict]:
     if signal.kind in ("likelihood", "overlap"):
         return [{}]
     heads = range(model.n_heads) if signal.kind in ATTENTION_KINDS else [None]
-    return [
-        {"layer": layer, "head": head} for layer in signal.get_layers(model.architecture) for head in heads
-    ]
+    layers = signal.get_layers(model.architecture)
+    return [{"layer": layer, "head": head} for layer in layers for head in heads]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -188,10 +182,8 @@ class LatentExplanation(plots.TableResult):
         others, latents = self.table[self.table.latent.isna()], self.table.dropna(subset="latent")
         parts = [others[:1], latents[:k].assign(part=_format_parts(latents[:k], labels))]
         if len(latents) > k:
-            total = latents.contribution[k:].sum()
-            parts.append(
-                pd.DataFrame({"part": [f"{len(latents) - k:,} other latents"], "contribution": total})
-            )
+            name, total = f"{len(latents) - k:,} other latents", latents.contribution[k:].sum()
+            parts.append(pd.DataFrame({"part": [name], "contribution": total}))
         return plots.waterfall(pd.concat([*parts, others[1:]]), self.threshold, "The risk logit by latent")
 
 
@@ -221,35 +213,25 @@ def explain_latents(
     activations = model.read([text], [dictionary.feature], keep=False)[dictionary.feature][:, 0]
     deviation = dictionary.compute_deviation(activations)
     midpoints = track_progress((np.arange(steps) + 0.5) / steps, name="Integrating gradients")
-    gradients = [
-        _compute_logit_gradient(ensemble, calibration, text, dictionary, (x - 1) * deviation)
-        for x in midpoints
-    ]
-    mean_gradient = torch.stack(gradients).mean(0)
+    compute_gradient = partial(_compute_logit_gradient, ensemble, calibration, text, dictionary)
+    mean_gradient = torch.stack([compute_gradient((x - 1) * deviation) for x in midpoints]).mean(0)
 
     by_token = compute_latent_contributions(dictionary, activations, mean_gradient).tocsc()
     columns = np.flatnonzero(np.diff(by_token.indptr))
     by_token = by_token[:, columns].toarray().astype(float)
     positions = np.abs(by_token).argmax(0)
-    latents = pd.DataFrame(
-        {
-            "dictionary": dictionary.name,
-            "latent": dictionary.latent_indices[columns],
-            "position": positions,
-            "token": [pieces[position] for position in positions],
-            "contribution": by_token.sum(0),
-        }
-    ).sort_values("contribution", key=np.abs, ascending=False, kind="stable")
+    latents = pd.DataFrame({"dictionary": dictionary.name, "latent": dictionary.latent_indices[columns]})
+    tokens = [pieces[position] for position in positions]
+    latents = latents.assign(position=positions, token=tokens, contribution=by_token.sum(0))
+    latents = latents.sort_values("contribution", key=np.abs, ascending=False, kind="stable")
     latents = latents.merge(dictionary.labels[["latent", "label", "supervised"]], how="left")
     latents.insert(0, "part", _format_parts(latents, None))
 
     base, latent_total = calibration.intercept, float(latents.contribution.sum())
     error = float((mean_gradient.double() * deviation).sum()) - latent_total
     remainder = logit - base - latent_total - error
-    others = pd.DataFrame(
-        {"part": [BASE_PART, _ERROR_PART, _REMAINDER_PART], "contribution": [base, error, remainder]}
-    )
-    table = pd.concat([others, latents], ignore_index=True)[latents.columns]
+    others = {"part": [BASE_PART, _ERROR_PART, _REMAINDER_PART], "contribution": [base, error, remainder]}
+    table = pd.concat([pd.DataFrame(others), latents], ignore_index=True)[latents.columns]
     summary = (
         f"The logit {logit:+z.2f} is the base ({base:+z.2f}), {len(latents):,} latents of {dictionary.name} "
         f"({latent_total:+z.2f}), their reconstruction error ({error:+z.2f}) and a "
@@ -285,6 +267,5 @@ def _shift_answer(
 
 
 def _format_parts(latents: pd.DataFrame, labels: plots.Labels | None) -> list[str]:
-    return format_latent_names(
-        [row | {"top_tokens": [row["token"]]} for row in latents.to_dict("records")], labels
-    )
+    rows = [row | {"top_tokens": [row["token"]]} for row in latents.to_dict("records")]
+    return format_latent_names(rows, labels)

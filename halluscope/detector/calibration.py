@@ -70,9 +70,8 @@ class Calibration:
             combined = z[complete_rows][:, complete_probes] @ weights[complete_probes]
             partial = z[complete_rows][:, ~complete_probes]
             prior = np.r_[1, np.zeros(partial.shape[1])]
-            stacked, intercept = _fit_positive_logistic(
-                np.c_[combined, partial], labels[complete_rows], prior
-            )
+            inputs = np.c_[combined, partial]
+            stacked, intercept = _fit_positive_logistic(inputs, labels[complete_rows], prior)
             weights[complete_probes] *= stacked[0]
             weights[~complete_probes] = stacked[1:]
 
@@ -84,9 +83,8 @@ class Calibration:
         """Regress the raw logit on the transferable probes, so that their estimate of it keeps its scale."""
         scores = scores[np.isfinite(scores).all(1)]
         weights = np.zeros(len(self.weights))
-        weights[is_transferable] = nnls(
-            (scores - self.means)[:, is_transferable], self.compute_raw_logit(scores)
-        )[0]
+        inputs = (scores - self.means)[:, is_transferable]
+        weights[is_transferable] = nnls(inputs, self.compute_raw_logit(scores))[0]
         return copy.replace(self, transfer_weights=weights if weights.any() else None)
 
     def select_weights(self, is_familiar: bool) -> Calibration:
@@ -99,13 +97,9 @@ class Calibration:
         """Refit the slope, the intercept and the threshold for a new domain. `weights` are unchanged."""
         center = raw_logit.mean()
         (slope,), intercept = _fit_positive_logistic((raw_logit - center)[:, None], labels, np.ones(1))
-        return copy.replace(
-            self,
-            slope=float(slope),
-            intercept=float(intercept - slope * center),
-            base_rate=float(labels.mean()),
-            truthful_logits=np.sort(raw_logit[labels == 0]),
-        )
+        refitted = copy.replace(self, slope=float(slope), intercept=float(intercept - slope * center))
+        truthful_logits = np.sort(raw_logit[labels == 0])
+        return copy.replace(refitted, base_rate=float(labels.mean()), truthful_logits=truthful_logits)
 
     def with_base_rate(self, base_rate: float | None) -> Calibration:
         """Shift the intercept by Bayes' rule to another fraction of hallucinated answers."""

@@ -94,11 +94,10 @@ def select_group_conditions(examples: Examples) -> dict[str, InputCondition]:
     broad_conditions, conditions = _split_by_passage_length(examples), {}
     for name, rows in split_rows_by_group(broad_conditions, examples).items():
         condition, members, subgroups = broad_conditions[name], examples[rows], {}
-        record = copy.replace(condition, min_passage_length=max(1, condition.min_passage_length))
-        for kind, subcondition in {
-            "yes or no": copy.replace(condition, answer_kind="yes_no"),
-            "record": copy.replace(record, passage_kind="record"),
-        }.items():
+        yes_or_no = copy.replace(condition, answer_kind="yes_no")
+        min_length = max(1, condition.min_passage_length)
+        record = copy.replace(condition, passage_kind="record", min_passage_length=min_length)
+        for kind, subcondition in {"yes or no": yes_or_no, "record": record}.items():
             is_covered = _find_covered_rows(subcondition, members)
             if _can_form_group(members[is_covered]) and _can_form_group(members[~is_covered]):
                 subgroups[f"{name} ({kind})"] = narrow_condition(subcondition, members[is_covered])
@@ -136,9 +135,8 @@ def _split_by_passage_length(examples: Examples) -> dict[str, InputCondition]:
     shortest = max(1, int(min(lengths[[bool(example.spans) for example in examples]], default=0)))
     short_count = ((lengths > 0) & (lengths < shortest)).sum()
     for min_length in [shortest, 1] if short_count >= _MIN_SHORT_PASSAGE_COUNT else [1]:
-        if _can_form_group(examples[lengths < min_length]) and _can_form_group(
-            examples[lengths >= min_length]
-        ):
+        is_long = lengths >= min_length
+        if _can_form_group(examples[is_long]) and _can_form_group(examples[~is_long]):
             return {
                 "without a passage": InputCondition(max_passage_length=min_length - 1),
                 "with a passage": InputCondition(min_passage_length=min_length),

@@ -98,14 +98,11 @@ class DetectorState:
     validation: Evaluation | None = field(default=None, repr=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        return {name: value for name, value in vars(self).items() if name != "validation"} | {
             "probes": [export_probe(probe) for probe in self.probes.values()],
             "risk_model": self.risk_model.state_dict(),
             "baselines": vars(self.baselines),
             "provenance": vars(self.provenance),
-            "feature_means": self.feature_means,
-            "position_threshold": self.position_threshold,
-            "requires_context": self.requires_context,
             "prompt_scorer": self.prompt_scorer and self.prompt_scorer.state_dict(),
         }
 

@@ -74,10 +74,8 @@ class ScoredText:
         """
         words, word_risks = score_words(self.text, offsets, risks)
         words, spans = self.claims.map_to_answer(words), []
-        segments = self._find_segments(words[:, 0])
-        for (is_risky, _), run in groupby(
-            range(len(words)), lambda i: (word_risks[i] >= threshold, segments[i])
-        ):
+        keys = list(zip(word_risks >= threshold, self._find_segments(words[:, 0]), strict=True))
+        for (is_risky, _), run in groupby(range(len(words)), keys.__getitem__):
             if is_risky and self.has_claim:
                 indices = list(run)
                 start, end = int(words[indices[0], 0]), int(words[indices[-1], 1])

@@ -82,10 +82,8 @@ class Step:
         Args:
             is_stopping: Flag at the stop threshold.
         """
-        reading = Reading(
-            self._prefix.example, self._prefix.offsets, _concatenate_tokens(self._prefix.tokens)
-        )
-        return create_result(self._detector, reading, is_stopping)
+        prefix, values = self._prefix, _concatenate_tokens(self._prefix.tokens)
+        return create_result(self._detector, Reading(prefix.example, prefix.offsets, values), is_stopping)
 
 
 @dataclass(frozen=True)

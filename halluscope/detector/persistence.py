@@ -84,12 +84,8 @@ def _create_checkpoint(detector: FittedDetector, directory: Path, include_exampl
     detector.check_model()
     state = detector.state if include_examples else _remove_training_text(detector.state)
     record = create_model_record(detector.model, directory, detector.signature.fingerprint)
-    return {
-        "model": record,
-        "settings": detector.settings,
-        "auto_window": detector.auto_window,
-        **state.state_dict(),
-    }
+    header = {"model": record, "settings": detector.settings, "auto_window": detector.auto_window}
+    return header | state.state_dict()
 
 
 @show_activity("Loading the detector")
@@ -106,9 +102,8 @@ def load_detector(
         if isinstance(probe, DeviceMovable):
             probe.move_to_device(model.device)
     signature = ModelSignature(model, checkpoint["model"]["fingerprint"])
-    return FittedDetector(
-        model, state, signature, auto_window=checkpoint["auto_window"], **checkpoint["settings"]
-    )
+    settings = checkpoint["settings"] | {"auto_window": checkpoint["auto_window"]}
+    return FittedDetector(model, state, signature, **settings)
 
 
 def load_red_flags(path: str | Path, k: int, direction: Direction, by: str) -> pd.DataFrame:

@@ -133,10 +133,8 @@ class Result:
         probes = self.attribution.probe.to_numpy()
         by_probe = {name: self._sum_by_token(probes == name) for name in self.signals}
         if probe := self.detector.select_token_risk_probe(self.example):
-            risks = (
-                probe.compute_token_risks(select_probe_values(self.values, probe.name))
-                * self._scored.has_claim
-            )
+            risks = probe.compute_token_risks(select_probe_values(self.values, probe.name))
+            risks = risks * self._scored.has_claim
         else:
             risks = self.risk * self._normalize_contributions()
         values = positions, self.pieces, *self._offsets.T, risks, sum(by_probe.values())
@@ -158,9 +156,8 @@ class Result:
     def span_threshold(self) -> float:
         """The minimum risk of a word in `spans`. By default it is infinite unless the answer is flagged."""
         _, word_risks = score_words(self._scored.text, self._text_offsets, self.tokens.risk.to_numpy())
-        return self.detector.select_span_threshold(
-            self.example, self.risk, float(word_risks.max()), self.flagged
-        )
+        max_word_risk = float(word_risks.max())
+        return self.detector.select_span_threshold(self.example, self.risk, max_word_risk, self.flagged)
 
     @property
     def spans(self) -> pd.DataFrame:
@@ -176,10 +173,8 @@ class Result:
             threshold: The minimum risk of a word in a span, which is that of its riskiest token.
         """
         spans = self._scored.find_spans(self._text_offsets, self.tokens.risk.to_numpy(), threshold)
-        kinds = [self._classify_span(start, end) for start, end, _, _ in spans]
-        return pd.DataFrame(spans, columns=["start", "end", "text", "risk"]).assign(
-            kind=pd.array(kinds, "str")
-        )
+        kinds = pd.array([self._classify_span(start, end) for start, end, _, _ in spans], "str")
+        return pd.DataFrame(spans, columns=["start", "end", "text", "risk"]).assign(kind=kinds)
 
     @cached_property
     def red_flags(self) -> pd.DataFrame:
@@ -263,9 +258,8 @@ class Result:
         notes = [_TOKEN_SOURCE_NOTES[self.token_source], f"Q: {truncate_text(self.question, 140)}"]
         if "".join(self.pieces) != self.answer:
             notes.append("Refusals, courtesies and thoughts are not scored, and not shown.")
-        return plots.answer(
-            self.tokens, self.contributions(), self.threshold, self.headline, notes, self._warnings
-        )
+        contributions = self.contributions()
+        return plots.answer(self.tokens, contributions, self.threshold, self.headline, notes, self._warnings)
 
     def plot_waterfall(self, by: str = "probe", k: int = 12, *, labels: Labels | None = None) -> Figure:
         """A waterfall chart of `contributions`, with the same parameters."""
@@ -308,11 +302,11 @@ class Result:
         for start, end in self.spans[["start", "end"]].to_numpy():
             is_marked[start:end] = True
         risks, rows = np.r_[self.tokens.risk, 0], []  # Index -1 is text outside the claims.
-        for (index, marked), run in groupby(
-            range(len(self.answer)), lambda i: (token_indices[i], is_marked[i])
-        ):
-            offsets = list(run)
-            rows.append((offsets[0], self.answer[offsets[0] : offsets[-1] + 1], risks[index], marked))
+        start = 0
+        for (index, marked), run in groupby(zip(token_indices, is_marked, strict=True)):
+            end = start + len(list(run))
+            rows.append((start, self.answer[start:end], risks[index], marked))
+            start = end
         return pd.DataFrame(rows, columns=["start", "token", "risk", "marked"])
 
     def __getstate__(self) -> dict[str, Any]:

@@ -95,7 +95,6 @@ class ScoreBatch:
     """The result of `RiskModel.predict`. The raw values are on the scale of each row's group."""
 
     probe_scores: dict[str, Column]
-    group: Shaped[np.ndarray, " example"]
     raw_logit: Column
     raw_threshold: Column
     logit: Column
@@ -186,9 +185,8 @@ class RiskModel:
             raw_threshold[rows] = self.get_stop_threshold(name) if is_stopping else self.get_threshold(name)
             logit[rows] = calibration.compute_logit(raw_logit[rows])
             threshold[rows] = calibration.compute_risk(raw_threshold[rows])
-            calibrations[rows] = np.where(
-                novelty[rows] <= 1, [calibration], [calibration.select_weights(False)]
-            )
+            calibrations[rows] = calibration
+            calibrations[rows & (novelty > 1)] = calibration.select_weights(is_familiar=False)
             calibrations[rows & ~has_claim] = copy.replace(calibration, slope=0, intercept=NO_CLAIM_LOGIT)
             if group.is_at_chance:
                 novelty[rows] = np.maximum(novelty[rows], _UNRELIABLE_NOVELTY)
@@ -196,7 +194,6 @@ class RiskModel:
             ood_reasons[row] = self._explain_ood(examples[row], script_novelty[row])
         return ScoreBatch(
             probe_scores=dict(zip(self.probe_names, probe_scores.T, strict=True)),
-            group=names,
             raw_logit=raw_logit,
             raw_threshold=raw_threshold,
             logit=np.where(has_claim, logit, NO_CLAIM_LOGIT),

@@ -118,11 +118,9 @@ def _fit_group(
     # Verbatim copies of a passage score far below real answers, so they must not set a threshold.
     group = CalibrationGroup.fit(scores, examples.labels, ~find_copied_rows(examples), condition=condition)
     is_transferable = np.array([probe.is_transferable for probe in probes])
-    if all(map(get_passage, examples)) and is_transferable.any():
-        return copy.replace(
-            group, calibration=group.calibration.with_transfer_weights(scores, is_transferable)
-        )
-    return group
+    if not (all(map(get_passage, examples)) and is_transferable.any()):
+        return group
+    return copy.replace(group, calibration=group.calibration.with_transfer_weights(scores, is_transferable))
 
 
 def add_stop_samples(
@@ -145,12 +143,9 @@ def add_stop_samples(
     is_usable = (examples.labels == 0) & np.isin(folds, list(fold_ensembles))
     is_usable &= find_claim_rows(examples) & ~find_copied_rows(examples)
     examples, folds, risk_model = examples[is_usable], folds[is_usable], detector.state.risk_model
-    min_count = max(get_min_sample_count(detector.false_alarm_rate), _MIN_GENERATED_ANSWERS)
     for name, rows in risk_model.split_rows(examples).items():
         if len(rows):
-            peaks = _compute_peak_logits(
-                detector, name, examples[rows], folds[rows], fold_ensembles, min_count
-            )
+            peaks = _compute_peak_logits(detector, name, examples[rows], folds[rows], fold_ensembles)
             risk_model = risk_model.with_group(name, peak_logits=peaks)
     return copy.replace(detector.state, risk_model=risk_model)
 
@@ -161,9 +156,9 @@ def _compute_peak_logits(
     examples: Examples,
     folds: Int[np.ndarray, " example"],
     fold_ensembles: Mapping[int, ProbeEnsemble],
-    min_count: int,
 ) -> Float[np.ndarray, " answer"]:
     """The maximum running raw logit of each of a sample of the truthful `examples`, sorted."""
+    min_count = max(get_min_sample_count(detector.false_alarm_rate), _MIN_GENERATED_ANSWERS)
     is_generated = find_generated_rows(examples)
     uses_generated = is_generated.sum() >= min_count
     candidates = np.flatnonzero(is_generated) if uses_generated else np.arange(len(examples))
@@ -196,7 +191,7 @@ def recalibrate_state(detector: FittedDetector, examples: Examples) -> DetectorS
     """Refit each group that has enough of `examples`, and add one for each kind of input that none covers."""
     state, examples = detector.state, _select_calibration_examples(detector, examples)
     groups, errors = dict(state.risk_model.with_fixed_threshold(None).groups), {}
-    is_used, row_count = np.zeros(len(examples), bool), len(examples)
+    is_used = np.zeros(len(examples), bool)
     has_passage = np.array([bool(get_passage(example)) for example in examples], dtype=bool)
     is_scorable = has_passage if state.requires_context and has_passage.any() else np.ones_like(has_passage)
     rows_by_group = _split_calibration_rows(state.risk_model, examples)
@@ -209,19 +204,16 @@ def recalibrate_state(detector: FittedDetector, examples: Examples) -> DetectorS
         is_used[rows] = True
         if name in groups:
             raw_logits = predict_examples(detector, members).raw_logit
-            calibration = groups[name].calibration.refit(raw_logits, members.labels)
-            groups[name] = copy.replace(groups[name], calibration=calibration).with_auroc(
-                raw_logits, members.labels
-            )
+            group = groups[name].with_auroc(raw_logits, labels := members.labels)
+            groups[name] = copy.replace(group, calibration=group.calibration.refit(raw_logits, labels))
         else:
             groups[name] = _fit_additional_group(detector, members)
     if not is_used.any():
         raise InputError(max(errors, key=errors.__getitem__))
     if not is_used.all():
         cause = " ".join(error for error, count in errors.items() if count) or "They lack a passage."
-        warnings.warn(
-            f"calibrate left out {(~is_used).sum():,} of {row_count:,} answers. {cause}", stacklevel=3
-        )
+        message = f"calibrate left out {(~is_used).sum():,} of {len(examples):,} answers. {cause}"
+        warnings.warn(message, stacklevel=3)
     risk_model = copy.replace(state.risk_model, groups=groups)
     # The examples of an earlier call still calibrate the groups that this one did not refit.
     kept_keys = state.provenance.calibration_keys if len(risk_model.groups) > 1 else ()
@@ -251,10 +243,8 @@ def _fit_additional_group(detector: FittedDetector, examples: Examples) -> Calib
     group = _fit_group(list(detector.probes.values()), condition, examples, outputs.scores)
     question_indices = np.unique(examples.question_ids, return_inverse=True)[1]
     indices = question_indices if question_indices.max() >= _OOD_FOLD_COUNT else np.arange(len(examples))
-    layer = detector.risk_model.ood_detector.layer
-    return copy.replace(
-        group, ood_detector=OODDetector.fit(outputs.ood_features, indices % _OOD_FOLD_COUNT, layer)
-    )
+    folds, layer = indices % _OOD_FOLD_COUNT, detector.risk_model.ood_detector.layer
+    return copy.replace(group, ood_detector=OODDetector.fit(outputs.ood_features, folds, layer))
 
 
 def _find_calibration_error(
@@ -291,13 +281,10 @@ def fit_precision_threshold(detector: FittedDetector, examples: Examples, precis
             "precision requires both classes among questions that the detector was not fitted on."
         )
     logits = predict_examples(detector, examples).logit
-    logit = compute_precision_threshold(logits, examples.labels, precision)
+    threshold = compute_precision_threshold(logits, examples.labels, precision)
     calibration_keys = sorted({*provenance.calibration_keys, *examples.link_keys})
-    return copy.replace(
-        detector.state,
-        risk_model=detector.risk_model.with_fixed_threshold(logit),
-        provenance=copy.replace(provenance, calibration_keys=calibration_keys),
-    )
+    state = copy.replace(detector.state, risk_model=detector.risk_model.with_fixed_threshold(threshold))
+    return copy.replace(state, provenance=copy.replace(provenance, calibration_keys=calibration_keys))
 
 
 def compute_feature_means(ensemble: ProbeEnsemble, features: Features) -> Reduced:

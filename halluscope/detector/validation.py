@@ -8,19 +8,12 @@ import pandas as pd
 from jaxtyping import Float
 
 from halluscope.data import Examples
+from halluscope.detector import scoring
 from halluscope.detector.calibration import ScoreMatrix
 from halluscope.detector.detector import FittedDetector
 from halluscope.detector.ensemble import select_probe_values
 from halluscope.detector.inputs import get_scored_text
 from halluscope.detector.risk_model import FOLD_COLUMN, build_score_table
-from halluscope.detector.scoring import (
-    BATCH_TOKENS,
-    MEAN_LIKELIHOOD,
-    compute_results,
-    compute_summed_surprisal,
-    requires_chunks,
-    score_texts,
-)
 from halluscope.detector.sentences import build_sentence_table
 from halluscope.evaluation.baselines import (
     BASELINES,
@@ -46,42 +39,41 @@ def evaluate_detector(detector: FittedDetector, examples: Examples) -> Evaluatio
     on_training = len(set(held_out.labels)) < 2
     evaluated = labeled if on_training else held_out
     texts = detector.encode_claims(evaluated)
-    scores = score_texts(detector, evaluated, texts, with_surprisal=True)
+    scores = scoring.score_texts(detector, evaluated, texts, with_surprisal=True)
     scores = scores.join(state.baselines.score(evaluated))
-    tokens = sentences = None
+    evaluation = _create_evaluation(detector, evaluated, scores, 0, state.provenance.split_rule)
+    evaluation = copy.replace(evaluation, left_out=len(labeled) - len(evaluated), on_training=on_training)
     if any(example.spans for example in evaluated):
         tokens, sentences = _build_span_tables(detector, evaluated, texts, scores)
-    evaluation = Evaluation(
-        examples=evaluated,
-        scores=scores.assign(hallucinated=evaluated.labels == 1, **{FOLD_COLUMN: 0}),
-        probes=list(detector.probes),
-        false_alarm_rate=detector.risk_model.requested_rate,
-        tokens=tokens,
-        sentences=sentences,
-        left_out=len(labeled) - len(evaluated),
-        on_training=on_training,
-        split_rule=state.provenance.split_rule,
-        can_flag=detector.notice is None,
-        baselines=BASELINES | MODEL_BASELINES,
-    )
+        evaluation = copy.replace(evaluation, tokens=tokens, sentences=sentences)
     return _add_new_word_baseline(evaluation)
 
 
 def evaluate_out_of_fold(detector: FittedDetector, data: TrainingSet, scores: ScoreMatrix) -> Evaluation:
     """Evaluate the probes' out-of-fold `scores`. The weights that combine them are fitted on all folds."""
     rows = np.flatnonzero(np.isfinite(scores).all(1))
-    examples, features = data.examples[rows], data.model.read(data.features.tokens, [MEAN_LIKELIHOOD])
+    examples, features = data.examples[rows], data.model.read(data.features.tokens, [scoring.MEAN_LIKELIHOOD])
     table = build_score_table(detector.risk_model.predict(scores[rows], None, examples))
     baselines = Baselines.score_out_of_fold(data.examples, data.folds)
-    baselines[SURPRISAL] = compute_summed_surprisal(features)
+    baselines[SURPRISAL] = scoring.compute_summed_surprisal(features)
+    table = table.join(baselines.iloc[rows].reset_index(drop=True))
+    split_rule = "Each domain is scored by probes that were fitted without it."
+    return _create_evaluation(detector, examples, table, data.folds[rows], split_rule)
+
+
+def _create_evaluation(
+    detector: FittedDetector,
+    examples: Examples,
+    scores: pd.DataFrame,
+    folds: np.ndarray | int,
+    split_rule: str,
+) -> Evaluation:
     return Evaluation(
         examples=examples,
-        scores=table.join(baselines.iloc[rows].reset_index(drop=True)).assign(
-            hallucinated=examples.labels == 1, **{FOLD_COLUMN: data.folds[rows]}
-        ),
+        scores=scores.assign(hallucinated=examples.labels == 1, **{FOLD_COLUMN: folds}),
         probes=list(detector.probes),
         false_alarm_rate=detector.risk_model.requested_rate,
-        split_rule="Each domain is scored by probes that were fitted without it.",
+        split_rule=split_rule,
         can_flag=detector.notice is None,
         baselines=BASELINES | MODEL_BASELINES,
     )
@@ -168,14 +160,14 @@ def _predict_token_risks(
 ) -> Iterator[Float[np.ndarray, " token"]]:
     """Yield each answer's token risks. One probe for all answers uses cached features."""
     probe, *other_probes = map(detector.select_token_risk_probe, examples)
-    is_chunked = any(requires_chunks(detector.model, text) for text in texts)
+    is_chunked = any(scoring.requires_chunks(detector.model, text) for text in texts)
     if probe is None or is_chunked or any(other is not probe for other in other_probes):
-        for result in compute_results(detector, examples):
+        for result in scoring.compute_results(detector, examples):
             yield result.tokens.risk.to_numpy()
         return
     features = select_probe_values(detector.ensemble.features, probe.name)
     unreduced = [feature.without_reducer() for feature in features.values()]
-    for batch in detector.model.read(texts, unreduced).split_batches(BATCH_TOKENS):
+    for batch in detector.model.read(texts, unreduced).split_batches(scoring.BATCH_TOKENS):
         by_answer = [batch[feature].split(batch.lengths.tolist()) for feature in unreduced]
         for answer in zip(*by_answer, strict=True):
             yield probe.compute_token_risks(dict(zip(features, answer, strict=True)))

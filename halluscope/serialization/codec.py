@@ -53,9 +53,8 @@ class StateEncoder:
                 return {"$table": self.encode([_to_sequence(value.index), columns], path)}
             case Dictionary():
                 self.dictionaries.append(value)
-                config = {
-                    item.name: getattr(value, item.name) for item in fields(value) if item.name != "sae"
-                }
+                names = [item.name for item in fields(value) if item.name != "sae"]
+                config = {name: getattr(value, name) for name in names}
                 return {"$dictionary": [len(self.dictionaries) - 1, self.encode(config, path)]}
         raise InputError(
             f"Cannot save {path}, which has type {type(value).__name__}. A probe's public attributes may be "
