@@ -22,10 +22,10 @@ from halluscope.probes.protocols import (
 from halluscope.probes.registry import PROBE_REGISTRY, restore_probe
 from halluscope.progress import show_activity
 from halluscope.red_flags import Direction
+from halluscope.serialization import migrations
 from halluscope.serialization.checkpoint import check_destination, load_checkpoint, save_checkpoint
 from halluscope.serialization.codec import hash_state
 from halluscope.serialization.hub import locate_checkpoint, upload_checkpoint
-from halluscope.serialization.migrations import migrate_model_record, migrate_probes, migrate_state
 
 _MODEL_LOCATION_KEYS = ("name", "path", "revision", "reloadable")
 _MODEL_CARD = """---
@@ -95,8 +95,9 @@ def load_detector(
 ) -> FittedDetector:
     directory = locate_checkpoint(path, model)
     version, checkpoint = load_checkpoint(directory)
-    model = load_matching_model(migrate_model_record(checkpoint), directory, model, options)
-    checkpoint = migrate_state(checkpoint, version, model.n_layers)
+    model = load_matching_model(migrations.migrate_model_record(checkpoint), directory, model, options)
+    migrations.check_format_1_weights(model, checkpoint["model"])
+    checkpoint = migrations.migrate_state(checkpoint, version, model.n_layers)
     state = DetectorState.from_state_dict(checkpoint, custom_classes)
     for probe in state.probes.values():
         if isinstance(probe, DeviceMovable):
@@ -109,7 +110,9 @@ def load_detector(
 def load_red_flags(path: str | Path, k: int, direction: Direction, by: str) -> pd.DataFrame:
     """Read a checkpoint's red flags without loading the model or SAE-Lens."""
     version, checkpoint = load_checkpoint(path, load_dictionaries=False)
-    entries = [entry for entry in migrate_probes(checkpoint, version) if entry["kind"] in PROBE_REGISTRY]
+    entries = [
+        entry for entry in migrations.migrate_probes(checkpoint, version) if entry["kind"] in PROBE_REGISTRY
+    ]
     probes = {entry["name"]: restore_probe(entry) for entry in entries}
     probe: RedFlagSource = require_probe(find_probe(probes, RedFlagSource), "sae")
     return probe.get_red_flags(k, direction, by)

@@ -5,6 +5,8 @@ The formulas here are frozen copies of the old format's defaults. They must not 
 
 import hashlib
 import math
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,10 @@ import torch
 from scipy.special import logit
 
 from halluscope.data import Example
+from halluscope.errors import ModelMismatchError
 from halluscope.evaluation.baselines import hash_term
+from halluscope.model import HookedModel
+lazy from halluscope.model.weights import load_offloaded
 
 type StateDict = dict[str, Any]
 
@@ -51,7 +56,30 @@ def migrate_encoding(manifest: StateDict, version: int) -> StateDict:
 
 def migrate_model_record(state: StateDict) -> StateDict:
     """Return the record of the detector's model, with the entries that earlier formats may lack."""
-    return {"prompt_version": 1, "reloadable": True, "path": None} | state["model"]
+    record = {"prompt_version": 1, "reloadable": True, "path": None} | state["model"]
+    return record | {"fingerprint": None} if isinstance(record["fingerprint"], list) else record
+
+
+def check_format_1_weights(model: HookedModel, record: StateDict) -> None:
+    """Format 1 records 32 samples of some weights, in TransformerLens's layout, as its fingerprint."""
+    if not isinstance(record["fingerprint"], list):
+        return
+    modules = [(model.lens.embed, ["W_E"])]
+    modules += [(block, ["attn.W_Q", "attn.W_O", "mlp.W_out"]) for block in model.lens.blocks]
+    samples = []
+    for module, names in modules:
+        with load_offloaded(*module.modules()):
+            for name in names:
+                with suppress(AttributeError):  # A recurrent or mixture-of-experts block lacks the weight.
+                    weight = attrgetter(name)(module).detach()
+                    indices = torch.arange(1, 33) * 2654435761 % weight.numel()
+                    samples.append(weight[torch.unravel_index(indices, weight.shape)].float().cpu())
+    actual, expected = torch.cat(samples), torch.tensor(record["fingerprint"])
+    if len(actual) != len(expected) or not torch.allclose(actual, expected, rtol=2**-7, atol=1e-6):
+        raise ModelMismatchError(
+            f"The detector was fitted on {record['name']}, and the model {model.name} does not match: "
+            "its weights differ. Pass the right one as model=, or fit again."
+        )
 
 
 def migrate_probes(state: StateDict, version: int) -> list[StateDict]:

@@ -9,6 +9,7 @@ import pytest
 import synthetic
 
 import halluscope as hs
+from halluscope.detector.inputs import find_claim_rows
 from halluscope.model.sampling import TokenSelector
 
 QUESTION, PASSAGE = "What is the capital?", "The river is long. The city is the capital."
@@ -96,6 +97,7 @@ def test_fitting_calibration_and_evaluation_read_only_the_claims(model):
     train, calibration, test = (
         capitalize_examples(synthetic.examples(12, seed=i, spans=True)) for i in range(3)
     )
+    test = test[find_claim_rows(test)]  # Random words may form a courtesy.
     refusals = hs.Examples(replace(e, answer=REFUSAL, hallucinated=False, spans=()) for e in train[::4])
     plain = hs.Detector(model, ["likelihood", "window"]).fit(train).calibrate(calibration)
     wrapped = hs.Detector(model, ["likelihood", "window"]).fit(wrap_examples(train) + refusals)
