@@ -5,7 +5,7 @@ import pandas as pd
 
 from halluscope.plots.canvas import Figure, Panel, Spec, build_figure
 from halluscope.plots.panels import INTERVAL_NOTE, build_interval_panel
-from halluscope.plots.style import GRAY, TRUTHFUL_COLOR, get_sign_colors
+from halluscope.plots.style import BLACK, GRAY, TRUTHFUL_COLOR, get_sign_colors
 from halluscope.plots.text import escape_text
 
 _METRIC_TITLES = {
@@ -54,7 +54,7 @@ def plot_intervention(table: pd.DataFrame, description: str) -> Figure:
 def plot_evaluation_comparison(table: pd.DataFrame) -> Figure:
     """Plot each AUROC in `compare_evaluations`'s table, and its paired difference from the first."""
     names, others = table["name"].tolist(), table[1:]
-    markers: dict[str, Spec] = {"reference": {"color": style.GRAY}, "other": {"color": style.BLACK}}
+    markers: dict[str, Spec] = {"reference": {"color": GRAY}, "other": {"color": BLACK}}
     kinds = ["reference", *["other"] * len(others)]
     levels = build_interval_panel(names, table[["auroc", "low", "high"]], kinds, markers, "AUROC")
     estimates = others[["difference", "difference_low", "difference_high"]]

@@ -83,13 +83,15 @@ def render_page(
     """
     anchors = {name: name.lower().replace(" ", "-") for name, parts in sections.items() if parts}
     links = Markup(" ").join(render_tag("a", name, href=f"#{anchor}") for name, anchor in anchors.items())
-    parts = [render_tag("h1", title), render_tag("noscript", render_warning(_NO_SCRIPT_MESSAGE)), *header]
-    parts.append(render_tag("nav", links))
+    has_figures = any(not isinstance(part, Markup) for parts in sections.values() for part in parts)
+    warning = render_tag("noscript", render_warning(_NO_SCRIPT_MESSAGE)) if has_figures else ""
+    scripts = render_library_script() + render_draw_script() if has_figures else ""
+    parts = [render_tag("h1", title), warning, *header, render_tag("nav", links)]
     for name, anchor in anchors.items():
         contents = map(_render_part, sections[name])
         parts.append(render_tag("section", render_tag("h2", name), *contents, id=anchor))
     head = render_tag("head", _HEAD, render_tag("title", title), render_tag("style", _CSS))
-    body = render_tag("body", render_card(*parts), render_library_script(), render_draw_script())
+    body = render_tag("body", render_card(*parts), scripts)
     return f"<!doctype html>\n{render_tag('html', head, body, lang='en')}"
 
 

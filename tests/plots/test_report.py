@@ -1,10 +1,12 @@
 import re
 
+import pandas as pd
 import pytest
 import synthetic
 from markupsafe import escape
 
 import halluscope as hs
+from halluscope import plots
 from halluscope.plots.page import render_page
 
 
@@ -78,9 +80,14 @@ def test_answer_text_is_displayed_literally_in_figures_and_displays(open_page, r
 
 @pytest.mark.parametrize("java_script_enabled", [False, True])
 def test_page_explains_missing_figures_only_without_javascript(open_page, tmp_path, java_script_enabled):
-    (tmp_path / "page.html").write_text(render_page("Test", [], {}))
+    figure = plots.by_layer(pd.DataFrame([[1.0]]), ["a"], "Title")
+    (tmp_path / "page.html").write_text(render_page("Test", [], {"figures": [figure]}))
     page, _ = open_page(tmp_path / "page.html", java_script_enabled)
     assert ("require JavaScript" in page.inner_text("body")) != java_script_enabled
+
+
+def test_page_without_figures_has_no_script():
+    assert "script>" not in render_page("Test", [], {})
 
 
 def test_header_lines_fit_the_figure_in_the_widest_font(open_page, detector, evaluation, result, tmp_path):
