@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from halluscope.model.tokens import Tokens
 
 _SAMPLED_UNITS = 16
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.15  # relative, on the activations of one text
-_FORMAT_1_SAMPLES = 32
 # Its ids differ under another tokenizer or template.
 _REFERENCE_INPUT = Example("Is it 4°C?", "No, it's 12.", "It is 12.")
 _MISMATCH_MESSAGES = {
@@ -94,7 +92,7 @@ def _describe_inputs(model: HookedModel) -> dict[str, Any]:
 def _compare_with_record(model: HookedModel, record: dict[str, Any]) -> list[str]:
     actual, fingerprint = _describe_inputs(model), record["fingerprint"]
     keys = [key for key in _MISMATCH_MESSAGES if actual[key] != record[key]]
-    if keys or fingerprint is None:
+    if keys or fingerprint is None:  # without one, the caller compares the weights
         return [_MISMATCH_MESSAGES[key].format(actual[key], record[key]) for key in keys]
     return find_model_differences(model, fingerprint)
 
@@ -134,10 +132,8 @@ def compute_model_fingerprint(model: HookedModel) -> dict[str, Any]:
     }
 
 
-def find_model_differences(model: HookedModel, expected: Any) -> list[str]:
+def find_model_differences(model: HookedModel, expected: dict[str, Any]) -> list[str]:
     """Describe how `model` differs from the one that gave the fingerprint `expected`."""
-    if isinstance(expected, list):
-        return [] if matches_format_1_samples(model.backend, expected) else ["its weights differ"]
     backend = model.backend
     actual, differences = _describe_structure(backend), []
     common_keys = actual["settings"].keys() & expected["settings"].keys()
@@ -156,26 +152,6 @@ def find_model_differences(model: HookedModel, expected: Any) -> list[str]:
         limits = tolerance * norm(reference, axis=1)
         is_equal = values.shape == reference.shape and np.all(norm(values - reference, axis=1) <= limits)
     return differences if is_equal else ["its weights differ", *differences]
-
-
-def matches_format_1_samples(backend: Backend, expected: list[float]) -> bool:
-    """Compare with all that format 1 recorded: samples of some weights, in TransformerLens's layout."""
-    modules = [(backend.lens.embed, ["W_E"])]
-    modules += [(block, ["attn.W_Q", "attn.W_O", "mlp.W_out"]) for block in backend.lens.blocks]
-    samples = []
-    for module, names in modules:
-        with weights.load_offloaded(*module.modules()):
-            for name in names:
-                try:
-                    weight = attrgetter(name)(module).detach()
-                except AttributeError:  # a recurrent or mixture-of-experts block
-                    continue
-                indices = torch.arange(1, _FORMAT_1_SAMPLES + 1) * 2654435761 % weight.numel()
-                samples.append(weight[torch.unravel_index(indices, weight.shape)].float().cpu())
-    actual = torch.cat(samples)
-    return len(actual) == len(expected) and torch.allclose(
-        actual, torch.tensor(expected), rtol=2**-7, atol=1e-6
-    )
 
 
 def _describe_structure(backend: Backend) -> dict[str, Any]:
