@@ -107,7 +107,7 @@ def benchmark_replication(data: str, directory: Path, model: str = MODEL):
     """Discoveries under another seed, under labels permuted within questions, and on other questions."""
     ranking, (train, validation, test) = load_ranking(data, model, directory), split_examples(data)
     print(ranking.health.round(3).to_dict("records"))
-    design = build_design(train, ranking.encoded.features, (), unit="answer")
+    design = build_design(train, ranking.features, (), unit="answer")
 
     def find_discoveries(labels, seed):
         table = compute_latent_effects(ranking.activations, replace(design, labels=labels), seed)

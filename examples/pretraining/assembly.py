@@ -26,7 +26,7 @@ from halluscope.red_flags.ranking import build_ranking
 _PASSAGE = InputCondition(min_passage_length=1)
 # An input belongs to the first group that covers it. None covers a long answer without a passage.
 CONDITIONS = {
-    "without a passage": InputCondition(max_passage_length=0, max_answer_length=300),
+    "without a passage": InputCondition(max_passage_length=0, max_answer_length=300, answer_kind="text"),
     "with a bare yes or no": copy.replace(_PASSAGE, answer_kind="yes_no"),
     "with a record": copy.replace(_PASSAGE, passage_kind="record", max_answer_length=500),
     "with a record and a long answer": copy.replace(_PASSAGE, passage_kind="record"),

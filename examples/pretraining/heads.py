@@ -10,14 +10,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits, dropout
 
 # The share of each source in a batch of answers.
 SOURCE_SHARES = {
-    "ragtruth": 0.20,
+    "ragtruth": 0.11,
     "summedits": 0.08,
-    "pairs": 0.35,
-    "edited passages": 0.07,
+    "pairs": 0.39,
+    "edited passages": 0.04,
     "documents": 0.02,
-    "statements": 0.06,
-    "counterfact": 0.05,
-    "facts": 0.06,
+    "statements": 0.09,
+    "counterfact": 0.06,
+    "facts": 0.10,
     "own answers": 0.11,
 }
 
@@ -25,8 +25,8 @@ SOURCE_SHARES = {
 @dataclass(frozen=True)
 class HeadConfig:
     width: int = 64
-    steps: int = 1200
-    batch_size: int = 64
+    steps: int = 1500
+    batch_size: int = 96
     learning_rate: float = 1e-3
     weight_decay: float = 0.1
     input_dropout: float = 0.3
@@ -36,13 +36,21 @@ class HeadConfig:
 
 
 def sample_batches(tokens, shares, step_count, batch_size, seed):
-    """Yield row indices, drawn so that each source has its share."""
+    """Yield row indices, drawn so that each source has its share.
+
+    Rows are drawn two at a time, since adjacent rows share a prompt, whose effect then cancels in a gradient.
+    """
     rows = tokens.rows
     weights = rows.source.map(shares).fillna(0) * rows.is_learnable
     weights /= rows.is_learnable.groupby(rows.source).transform("sum").clip(lower=1)
     generator = torch.Generator(tokens.device).manual_seed(seed)
     weights = tokens.to_tensor(weights)
-    return torch.multinomial(weights, step_count * batch_size, True, generator=generator).split(batch_size)
+    drawn = torch.multinomial(weights, step_count * batch_size // 2, True, generator=generator)
+    offsets = rows.groupby("source").cumcount().to_numpy()
+    partners = np.minimum(np.arange(len(rows)) + (offsets ^ 1) - offsets, len(rows) - 1)
+    partners = tokens.to_tensor(partners)[drawn]
+    partners = torch.where(weights[partners] > 0, partners, drawn)
+    return torch.stack([drawn, partners], dim=1).flatten().split(batch_size)
 
 
 def pool_logits(logits, answers, answer_count):
@@ -58,7 +66,7 @@ def pool_maxima(values, answers, answer_count):
 
 
 def compute_masked_loss(logits, targets, mask):
-    """The mean cross-entropy over the entries in `mask`, to whose shape the arguments broadcast."""
+    """The mean cross-entropy, weighted by `mask`. The arguments broadcast to one shape."""
     logits, targets, mask = torch.broadcast_tensors(logits, targets.float(), mask.float())
     return binary_cross_entropy_with_logits(logits, targets, mask, reduction="sum") / mask.sum().clamp(min=1)
 
@@ -130,7 +138,11 @@ def train_head(tokens, config):
         labels = tokens.labels[indices, None, None]
         # The pooled logit has the token target too, so that the risk is attributed to the wrong words.
         targets = torch.cat([labels != CLEAN, labels == kinds], dim=-1)
-        token_loss = compute_masked_loss(outputs, targets, is_trained[answers, :, None] & (labels != UNKNOWN))
+        # Without this weight, the long answers would supply most of the token loss.
+        token_weights = tokens.lengths[rows][answers, None, None] ** -0.5
+        token_loss = compute_masked_loss(
+            outputs, targets, (is_trained[answers, :, None] & (labels != UNKNOWN)) * token_weights
+        )
         answer_loss = compute_masked_loss(scores, answer_labels[rows, None], is_trained)
         step(answer_loss + 3 * config.token_loss_weight * token_loss)
 

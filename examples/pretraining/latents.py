@@ -21,7 +21,7 @@ from halluscope.sae.construction import build_sae, finalize_sae
 from halluscope.sae.dictionary import compute_max_norm
 from halluscope.sae.training import train_jumprelu_sae
 
-_BATCH_SIZE, _READOUT_BATCH_SIZE, _TOKEN_BATCH_SIZE = 64, 1024, 1024
+_BATCH_SIZE, _READOUT_BATCH_SIZE, _TOKEN_BATCH_SIZE = 96, 1024, 1024
 _ACTIVE_LATENT_COUNT = 24
 _ERROR_REPETITIONS = 4  # Contradictions are under 2% of the tokens, too few to get latents of their own.
 
@@ -116,7 +116,10 @@ def train_supervised_latents(tokens, residuals, step_count, seed, input_dropout=
         is_positive = is_selected[batch][answers] & (labels == token_labels)
         # A narrow latent must stay inactive on other errors, or all would become copies of a broad one.
         is_known = is_positive | torch.where(is_broad, labels == CLEAN, labels != UNKNOWN)
-        loss = compute_masked_loss(logits, is_positive[:, None], is_trained[answers] & is_known[:, None])
+        token_weights = tokens.lengths[batch][answers, None, None] ** -0.5
+        loss = compute_masked_loss(
+            logits, is_positive[:, None], (is_trained[answers] & is_known[:, None]) * token_weights
+        )
         has_target = pool_maxima(is_positive.float(), answers, len(batch)).bool()
         is_unlocated = pool_maxima((labels != UNKNOWN).float(), answers, len(batch)) == 0
         is_scored = is_broad & is_selected[batch] & (has_target | is_unlocated | ~is_wrong[batch, None])

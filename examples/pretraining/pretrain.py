@@ -31,9 +31,9 @@ ROW_COUNTS = {
     "pairs": 5040,
     "own answers": 960,
     "counterfact": 2400,
-    "edited passages": 960,
-    "dolly": 2160,
-    "ragtruth": 2400,
+    "edited passages": 720,
+    "dolly": 3840,
+    "ragtruth": 1920,
 }
 
 
@@ -78,7 +78,7 @@ class Recipe:
         )
         supervised, held_out = self.run_stage(
             "supervised",
-            lambda: latents.train_supervised_latents(tokens, residuals, options.steps, options.seed),
+            lambda: latents.train_supervised_latents(tokens, residuals, options.steps * 2 // 3, options.seed),
         )
         metadata = {
             "model_name": model.name,
@@ -122,7 +122,7 @@ def parse_options(arguments):
     parser.add_argument("--dictionary-layer", type=int, help="one of --layers, by default the last")
     parser.add_argument("--dictionary-only", action="store_true", help="write no detector to --out")
     parser.add_argument("--latents", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=1200, help="of the head and the supervised latents")
+    parser.add_argument("--steps", type=int, default=1500, help="of the head and the supervised latents")
     parser.add_argument("--batch-tokens", type=int)
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args(arguments)

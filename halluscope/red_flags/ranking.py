@@ -55,10 +55,6 @@ class Ranking(encoding.EncodedExamples):
     force_sae: bool
     seed: int
 
-    @property
-    def encoded(self) -> encoding.EncodedExamples:
-        return self
-
     @cached_property
     def causal_table(self) -> pd.DataFrame:
         """`table` with each latent's estimated ablation effect. The first access runs the backward passes."""

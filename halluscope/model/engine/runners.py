@@ -1,7 +1,7 @@
 """The three ways to run a batch of new nodes through the model, and the KV cache of recent prefixes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
