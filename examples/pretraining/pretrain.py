@@ -12,6 +12,7 @@ from pathlib import Path
 import assembly
 import corpus
 import heads
+import labels
 import latents
 import pandas as pd
 import torch
@@ -107,6 +108,7 @@ class Recipe:
         detector = assembly.assemble_detector(self.model, tokens, self.signals, head, dictionary, readout)
         detector.save(self.options.out, overwrite=True)
         (self.options.out / "README.md").write_text(assembly.write_model_card(detector, tokens))
+        (self.work / "red_flags.txt").write_text(labels.format_flag_examples(detector.ranking()))
 
 
 def parse_options(arguments):

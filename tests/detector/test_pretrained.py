@@ -69,7 +69,9 @@ def test_the_general_detector_supports_the_whole_interface(general, tmp_path):
     assert copy.copy(general).calibrate(TEST).threshold != general.threshold
     refitted = copy.copy(general).fit(TEST)
     assert list(refitted.probes) == ["mlp", "sae"]
-    assert all(map(torch.equal, *(d.probes["mlp"].weights.values() for d in (general, refitted)), strict=True))
+    assert all(
+        map(torch.equal, *(d.probes["mlp"].weights.values() for d in (general, refitted)), strict=True)
+    )
 
 
 def test_spans_follow_the_decision_and_have_a_kind_only_with_a_passage(general):

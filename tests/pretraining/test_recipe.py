@@ -112,9 +112,9 @@ def test_ablating_a_supervised_latent_zeroes_it(recipe, tokens):
 
 
 def test_a_second_run_resumes_and_ships_no_text(arguments, recipe, tokens):
-    stages = {path: path.stat().st_mtime_ns for path in recipe.work.rglob("*.*")}
+    stages = {path: path.stat().st_mtime_ns for path in recipe.work.rglob("*.*") if path.suffix != ".txt"}
     pretrain.main(arguments)
-    assert stages == {path: path.stat().st_mtime_ns for path in recipe.work.rglob("*.*")}
+    assert stages == {path: path.stat().st_mtime_ns for path in stages}
     saved = b"".join(path.read_bytes() for path in recipe.options.out.rglob("*.*"))
     assert b"Niu et al." in saved
     assert not any(answer[:30].encode() in saved for answer in tokens.rows.answer if len(answer) > 30)
