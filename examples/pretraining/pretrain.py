@@ -33,7 +33,7 @@ ROW_COUNTS = {
     "own answers": 960,
     "counterfact": 2400,
     "edited passages": 720,
-    "dolly": 3840,
+    "dolly": 4560,
     "ragtruth": 1920,
 }
 
