@@ -87,7 +87,8 @@ def extract_claims(answer: str) -> Claims:
     removed = plain_indices.searchsorted(np.r_[segmentation.sentences[~is_claim], segmentation.thoughts])
     if not len(removed):
         return Claims(plain, plain_indices, segmentation)
-    text, indices, gaps = [], [], []
+    text: list[str] = []
+    indices, gaps = [], []
     for start, end in _invert_ranges(sorted(removed.tolist()), len(plain)):
         part = plain[start:end]
         if not any(map(str.isalnum, part)):

@@ -56,7 +56,7 @@ def render_answer(
     """
     underlined = tokens.get("marked", False)
     answer = markup.render_shaded_tokens(list(tokens.token), tokens.risk, underlined=underlined)
-    parts = [markup.render_title(title), *map(markup.render_warning, warnings)]
+    parts: list[Markup | str] = [markup.render_title(title), *map(markup.render_warning, warnings)]
     parts.append(render_tag("p", truncate_text(question, 600), kind="text"))
     parts += [render_tag("p", answer, kind="answer"), *map(render_note, notes), sentences]
     if contributions is not None:

@@ -133,7 +133,9 @@ def build_token_text_panel(
     panel.y_axis = panel.x_axis | {"range": [line_count - 0.5, -0.5]}
     # Explicit colors, because Plotly.js logs a warning for each bar with a numeric color.
     marker = {"color": style.sample_colors(values[has_box] / limit, scale), "line": {"width": 0}}
-    hover_texts = [f"{escape_text(tokens[i])}<br>{name} {values[i]:.3g}" for i in np.flatnonzero(has_box)]
+    hover_texts = [
+        f"{escape_text(tokens[i])}<br>{name} {values[i]:.3g}" for i in np.flatnonzero(has_box).tolist()
+    ]
     options: Spec = {"orientation": "h", "width": 0.9, "hovertext": hover_texts, "hoverinfo": "text"}
     panel.add_trace("bar", widths[has_box], rows[has_box], base=columns[has_box], marker=marker, **options)
     texts = np.array([label.replace(" ", "\u00a0") for label in labels], object)
