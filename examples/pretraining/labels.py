@@ -1,4 +1,4 @@
-"""Gives a saved detector's top red flags written labels, and scores each on text that it was not written from.
+"""Gives the top red flags of a saved detector written labels, and scores each on other text.
 
     python examples/pretraining/labels.py DETECTOR LABELS.toml --data DIR
 
@@ -20,7 +20,12 @@ from halluscope.red_flags.descriptions import NO_DESCRIPTION
 from halluscope.red_flags.token_properties import PROPERTY_FEATURES, compute_token_properties
 
 # For each source, a range of rows after those that the ranking reads.
-_CHECKED_ROWS = {"ragtruth": (1260, 1308), "summedits": (1260, 1340), "statements": (1260, 1500)}
+_CHECKED_ROWS = {
+    "ragtruth": (1260, 1284),
+    "summedits": (1260, 1320),
+    "statements": (1260, 1400),
+    "pairs": (1260, 1340),
+}
 _MIN_SCORE = 0.6
 _EXAMPLE_COUNT, _CONTEXT_CHARACTERS = 9, 28
 
@@ -48,7 +53,8 @@ def score_labels(model, dictionary, labels, examples):
     is_active = dictionary.encode(features[dictionary.feature][:, 0]).numpy() > 0
     rows = []
     for latent, (label, expression) in labels.items():
-        score = roc_auc_score(is_active[:, int(latent)], properties.eval(expression, engine="python"))
+        predictions = properties.eval(expression, engine="python")
+        score = roc_auc_score(is_active[:, int(latent)], predictions)
         rows.append((int(latent), label if score >= _MIN_SCORE else NO_DESCRIPTION, score))
     return pd.DataFrame(rows, columns=["latent", "label", "label_score"])
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from markupsafe import Markup
+lazy from plotly.graph_objects import Figure
 lazy from plotly.io.json import to_json_plotly
 lazy from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
-from halluscope.plots.canvas import Figure
 from halluscope.plots.markup import render_captioned, render_card, render_tag, render_warning
 
 # Inverts the lightness and preserves the hue, so that one figure serves both themes.
