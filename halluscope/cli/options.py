@@ -131,7 +131,7 @@ class NewDetectorOptions(DeviceOptions):
     template: Annotated[str | None, Option(help='"chat", "plain" or a format string.')] = None
 
     def create_detector(self, cache: Path | None, **settings: Any) -> Detector:
-        options = self.device_settings | {"template": self.template, "cache": cache}
+        options: dict[str, Any] = self.device_settings | {"template": self.template, "cache": cache}
         with redirect_stdout(sys.stderr):
             model = HookedModel(self.model or DEFAULT_MODEL, **options)
         return Detector(model, self.probes, sae=self.sae or None, **settings)

@@ -91,7 +91,8 @@ def split_rows_by_group(
 
 def select_group_conditions(examples: Examples) -> dict[str, InputCondition]:
     """Separate passages, then bare yes or no answers, then records, where both parts are large enough."""
-    broad_conditions, conditions = _split_by_passage_length(examples), {}
+    broad_conditions = _split_by_passage_length(examples)
+    conditions: dict[str, InputCondition] = {}
     for name, rows in split_rows_by_group(broad_conditions, examples).items():
         condition, members, subgroups = broad_conditions[name], examples[rows], {}
         yes_or_no = copy.replace(condition, answer_kind="yes_no")

@@ -75,7 +75,8 @@ class ProbeEnsemble:
     def reduce_prefixes(self, values: PerToken, min_length: int) -> Reduced:
         """Reduce each prefix of one answer that has at least `min_length` tokens, or else all of it."""
         tokens = [select_token(values, index) for index in range(len(values[OOD_KEY]))]
-        prefixes = list(accumulate(tokens, self.update_states, initial={}))
+        empty: ReducerStates = {}
+        prefixes = list(accumulate(tokens, self.update_states, initial=empty))
         return self.reduce_states(prefixes[min(min_length, len(tokens)) :])
 
     def select_features(self, features: Features) -> Reduced:

@@ -55,14 +55,14 @@ class CalibrationGroup:
     @classmethod
     def fit(
         cls, scores: ScoreMatrix, labels: Column, sets_threshold: Mask | bool = True, **fields: Any
-    ) -> Self:
+    ) -> CalibrationGroup:
         """Fit on held-out probe scores, as `Calibration.fit` does. `fields` are the other attributes."""
         calibration = Calibration.fit(scores, labels, sets_threshold)
         group = cls(calibration, **fields).with_auroc(calibration.compute_raw_logit(scores), labels)
         # The weights favor the probes that are best on these labels, hence Bonferroni's correction.
         return copy.replace(group, p_value=min(1.0, group.p_value * scores.shape[1]))
 
-    def with_auroc(self, raw_logits: Column, labels: Column) -> Self:
+    def with_auroc(self, raw_logits: Column, labels: Column) -> CalibrationGroup:
         """Return a copy that records the accuracy of held-out `raw_logits`. NaN values are ignored."""
         hallucinated, truthful = (raw_logits[np.isfinite(raw_logits) & (labels == label)] for label in (1, 0))
         test = mannwhitneyu(hallucinated, truthful, alternative="greater")
@@ -190,7 +190,7 @@ class RiskModel:
             calibrations[rows & ~has_claim] = copy.replace(calibration, slope=0, intercept=NO_CLAIM_LOGIT)
             if group.is_at_chance:
                 novelty[rows] = np.maximum(novelty[rows], _UNRELIABLE_NOVELTY)
-        for row in np.flatnonzero(has_claim & (novelty > 1)):
+        for row in np.flatnonzero(has_claim & (novelty > 1)).tolist():
             ood_reasons[row] = self._explain_ood(examples[row], script_novelty[row])
         return ScoreBatch(
             probe_scores=dict(zip(self.probe_names, probe_scores.T, strict=True)),
@@ -251,11 +251,11 @@ class RiskModel:
         is_fixed = any(group.fixed_threshold is not None for group in self.groups.values())
         return None if is_fixed else self.false_alarm_rate
 
-    def with_group(self, name: str, **changes: Any) -> Self:
+    def with_group(self, name: str, **changes: Any) -> RiskModel:
         """Return a copy in which the group `name` has the attribute values `changes`."""
         return copy.replace(self, groups={**self.groups, name: copy.replace(self.groups[name], **changes)})
 
-    def with_fixed_threshold(self, logit: float | None) -> Self:
+    def with_fixed_threshold(self, logit: float | None) -> RiskModel:
         """Return a copy that flags above the risk logit `logit` or, with None, by `false_alarm_rate`."""
         risk_model = self
         for name in self.groups:

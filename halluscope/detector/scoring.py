@@ -122,9 +122,9 @@ def run_probes(
 
     rows = np.flatnonzero(~is_long)
     features = [*ensemble.features.values(), *([MEAN_LIKELIHOOD] if with_surprisal else [])]
-    lengths = np.array([texts[row].answer_length for row in rows], dtype=int)
+    lengths = np.array([texts[row].answer_length for row in rows.tolist()], dtype=int)
     is_cached = keep and (lengths.sum() <= _MAX_CACHED_TOKENS or model.cache)
-    cached = model.read([texts[row] for row in rows], features) if is_cached else None
+    cached = model.read([texts[row] for row in rows.tolist()], features) if is_cached else None
     for indices in track_progress(plan_batches(lengths, BATCH_TOKENS), name="Scoring", unit="batch"):
         batch_texts = [texts[row] for row in rows[indices]]
         batch = model.read(batch_texts, features, keep=False) if cached is None else cached.take(indices)

@@ -225,7 +225,7 @@ def recalibrate_state(detector: FittedDetector, examples: Examples) -> DetectorS
 
 def _split_calibration_rows(risk_model: RiskModel, examples: Examples) -> dict[str, Int[np.ndarray, " row"]]:
     """The rows of each group, then the uncovered rows of each kind of input, under a new name."""
-    rows_by_group = defaultdict(list, {name: [] for name in risk_model.groups})
+    rows_by_group: dict[str, list[int]] = defaultdict(list, {name: [] for name in risk_model.groups})
     for row, example in enumerate(examples):
         name, is_covered = risk_model.assign_group(example)
         if not is_covered:

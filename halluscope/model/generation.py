@@ -112,7 +112,7 @@ class BatchDecoder:
             0 if state.thought_ids else sum(takewhile(bool, map(eq, state.ids, ids, strict=False)))
             for state in known
         ]
-        base, shared_count = known[np.argmax(counts)], max(counts)
+        base, shared_count = known[int(np.argmax(counts))], max(counts)
         prefix, new_ids = base.path[: len(base.prompt.ids) + shared_count], ids[shared_count:]
         for session in self.sessions.values():
             path = session.tree.add(prefix, new_ids, [ANSWER] * len(new_ids))

@@ -140,7 +140,7 @@ class GradientBatch:
         targets = [text.ids[text.answer_start :] for text in self.texts]
         predicting = [path[-len(ids) - 1 : -1] for ids, path in zip(targets, self._paths, strict=True)]
         rows, inverse = np.unique(self._find_read_rows(predicting), return_inverse=True)
-        logits = self._backend.compute_logits(final[rows], self._layout == "fused")
+        logits = self._backend.compute_logits(final[rows.tolist()], self._layout == "fused")
         log_probs = logits.log_softmax(-1, dtype=torch.float32)[inverse, torch.cat(targets)]
         return torch.stack([answer.mean() for answer in log_probs.split(list(map(len, targets)))])
 

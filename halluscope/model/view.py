@@ -205,10 +205,10 @@ class Inspection:
             runner, tree, row = create_runner(backend, layout, captures), PrefixTree(), 0
             path = self.prefixes.restore(runner, tree, [tokens], budget) if self.prefixes else ROOT
             sizes = np.where(is_read, -(-budget // max_read_rows), 1)[len(path) :]
-            for indices in plan_batches(sizes, budget if layout in TREE_LAYOUTS else sizes.sum()):
+            for indices in plan_batches(sizes, budget if layout in TREE_LAYOUTS else int(sizes.sum())):
                 path = tree.add_text(path, tokens, len(path) + len(indices))
                 captured, rows = runner.run(tree.take_batch()), slice(row, is_read[: len(path)].sum())
-                row = rows.stop
+                row = int(rows.stop)
                 for index, layer in enumerate(layers):
                     weights = captured[PATTERN, layer][..., :key_count]
                     pattern[index, :, rows, : len(path)] = weights.transpose(0, 1)

@@ -49,7 +49,9 @@ class MLPProbe(Probe):
         labels: list[dict] = [{}]
         for kind, layers in self.signals:
             heads = range(model.n_heads) if kind.startswith("lookback") else [None]
-            labels += [{"layer": layer, "head": head} for layer in layers or [None] for head in heads]
+            labels += (
+                [{"layer": layer, "head": head} for layer in layers for head in heads] if layers else [{}]
+            )
         return {
             "logit": Feature(signals, SoftWindow(1, 1.0), self._split_logits, labels),
             "outputs": Feature(signals, Last(), self._compute_outputs),

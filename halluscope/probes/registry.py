@@ -27,7 +27,6 @@ PROBE_REGISTRY: dict[str, type[Probe]] = {
     "entity": EntityProbe,
     "mlp": MLPProbe,
 }
-_TRAINABLE_KINDS = [kind for kind in PROBE_REGISTRY if kind != "mlp"]
 DEFAULT_PROBES = ("centroid", "lookback", "sae", "linear", "likelihood")
 
 type ProbeSpec = str | Probe | Sequence[str | Probe] | None
@@ -39,9 +38,10 @@ def resolve_probes(probes: ProbeSpec, sae: Any = None, force_sae: bool = False) 
         probes = DEFAULT_PROBES if probes is None else [*DEFAULT_PROBES, "steering"]
     elif isinstance(probes, str | Probe):
         probes = [name.strip() for name in probes.split(",")] if isinstance(probes, str) else [probes]
+    trainable_kinds = [kind for kind, cls in PROBE_REGISTRY.items() if cls is not MLPProbe]
     for probe in probes:
-        if not isinstance(probe, Probe) and not (isinstance(probe, str) and probe in _TRAINABLE_KINDS):
-            kinds = ", ".join(_TRAINABLE_KINDS)
+        if not isinstance(probe, Probe) and not (isinstance(probe, str) and probe in trainable_kinds):
+            kinds = ", ".join(trainable_kinds)
             raise InputError(f"Unknown probe {probe!r}. Choose from {kinds}, or pass a `Probe` object.")
     if sae is not None and "sae" not in probes:
         raise InputError("`sae` was given, but 'sae' is not among the probes' names.")

@@ -184,7 +184,9 @@ class _TokenSet:
         return codes[best[gains[best] >= _MIN_WORD_GAIN]]
 
     def _format_label(self, terms: list[Term]) -> str:
-        vocabulary, kinds, modifiers = self.properties.token.dtype.categories, [], []
+        vocabulary = self.properties.token.dtype.categories
+        kinds: list[str] = []
+        modifiers: list[str] = []
         for column, codes in terms:
             if codes is None:
                 (kinds if column in KIND_COLUMNS else modifiers).append(column)

@@ -79,16 +79,17 @@ def _find_segments(
     sentence. For other spans, it is the unmarked tokens of the answers to that prompt.
     """
     ids = [text.ids.numpy()[text.answer_start :] for text in features.tokens]
-    truthful_rows, segments = defaultdict(list), {}
+    truthful_rows = defaultdict(list)
+    segments: dict[tuple[int, bool], Mask] = {}
     for row in np.flatnonzero(examples.labels == 0).tolist():
         truthful_rows[prompt_ids[row]].append(row)
     for row in np.flatnonzero(examples.labels == 1).tolist():
         partners = sorted(truthful_rows[prompt_ids[row]], key=lambda other: abs(other - row))[:_MAX_PARTNERS]
-        pairs = [(other, *masks) for other in partners if (masks := _find_difference(ids[row], ids[other]))]
+        pairs = [(other, masks) for other in partners if (masks := _find_difference(ids[row], ids[other]))]
         (starts, ends), spans = features.tokens[row].offsets.T, np.reshape(examples[row].spans or (), (-1, 2))
         is_marked = ((starts < spans[:, 1:]) & (ends > spans[:, :1])).any(0)
         if pairs:
-            other, is_different, is_control = min(pairs, key=lambda pair: pair[1].sum() + pair[2].sum())
+            other, (is_different, is_control) = min(pairs, key=lambda pair: np.concatenate(pair[1]).sum())
             segments[row, True] = is_marked if is_marked.any() else is_different
             segments[other, False] = segments.get((other, False), False) | is_control
         elif is_marked.any():

@@ -122,7 +122,8 @@ class Ranking(encoding.EncodedExamples):
         top = select_top_latents(self.table, k, direction)
         held_out = select_held_out(load_examples(examples), self.examples).select_labelled()
         features = self.model.extract(held_out, get_ranking_features(self.dictionaries))
-        options = self.adjust_for, self.force_sae, self.seed, "answer" if self.unit == "answer" else None
+        unit: Unit | None = "answer" if self.unit == "answer" else None
+        options = self.adjust_for, self.force_sae, self.seed, unit
         other = build_ranking(self.model, self.dictionaries, held_out, features, *options)
         return compare_effects(top, other.table, len(set(held_out.question_ids)))
 

@@ -285,7 +285,7 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_a_killed_extraction_resumes_and_fit_then_needs_no_forward_pass(
+def test_a_killed_extraction_resumes_and_the_probes_then_need_no_forward_pass(
     run_cli, save_tiny_model, tmp_path, monkeypatch
 ):
     examples, cache = synthetic.examples(400), tmp_path / "cache"
@@ -298,6 +298,9 @@ def test_a_killed_extraction_resumes_and_fit_then_needs_no_forward_pass(
     written = set(cache.rglob("*.safetensors"))
     assert run_cli(*command)[0] == 0 and set() < written < set(cache.rglob("*.safetensors"))
     monkeypatch.setattr("halluscope.model.engine.backend.Backend.run", None)
+    # A fit also reads a bounded sample for the stop threshold, and one text for the model's fingerprint.
+    monkeypatch.setattr("halluscope.detector.training.add_stop_samples", lambda fitted, *_: fitted.state)
+    monkeypatch.setattr("halluscope.detector.detector.compute_model_fingerprint", lambda _: {})
     assert (
         hs.Detector(hs.HookedModel(save_tiny_model("llama"), cache=cache)).fit(examples[:200]).threshold > 0
     )

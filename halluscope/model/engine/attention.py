@@ -95,7 +95,7 @@ class _BlockGroup:
         if self._visible is None and uses_products:
             return _attend_chain_by_products(query, key[0], value[0], settings.scale)
         if self._visible is None:
-            options = self._get_causal_arguments(query, key.shape[2]) | {"scale": settings.scale}
+            options: dict = self._get_causal_arguments(query, key.shape[2]) | {"scale": settings.scale}
             by_head = query.transpose(0, 1)[None]
             output = scaled_dot_product_attention(by_head, key, value, enable_gqa=True, **options)
             return output[0].transpose(0, 1)

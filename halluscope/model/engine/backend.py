@@ -222,7 +222,7 @@ class Backend:
         """Return the tokens that end the model's turn."""
         ids = self.generating_model and self.generating_model.generation_config.eos_token_id
         ids = ids if isinstance(ids, list) else [ids]
-        return {self.tokenizer.eos_token_id, self._turn_end_id, *ids} - {None}
+        return {i for i in (self.tokenizer.eos_token_id, self._turn_end_id, *ids) if i is not None}
 
     def check_finite(self, values: Float[Tensor, "*shape"], name: str) -> None:
         """Raise if any of the model's outputs `values` is NaN or infinite."""

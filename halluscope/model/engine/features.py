@@ -256,7 +256,8 @@ def _compute_shards(
     backend, signals = builder.backend, [column.signal for column in builder.columns]
     edits = signals[0].intervention.hooks if signals[0].intervention else ()
     layouts = backend.select_layout({len(text.ids) for text in texts}, edits)
-    remaining, shards = dict.fromkeys(texts), []
+    remaining = dict.fromkeys(texts)
+    shards: list[Shard] = []
 
     def run_remaining(budget: int) -> None:
         for layout in sorted({layouts[len(text.ids)] for text in remaining}):
