@@ -47,8 +47,9 @@ def test_the_default_fit_is_validated_on_whole_domains(general_detector):
 def test_the_threshold_also_uses_the_correct_answers_to_omitted_facts(model, general_detector):
     pairs = general.load_fact_pairs()
     omitted_count = (len(pairs) - len(select_known_facts(model, pairs))) // 2
-    trained_count = (general_detector.validation.examples.labels == 0).sum()
-    sample = general_detector.fitted_detector.risk_model.groups["all"].calibration.truthful_logits
+    risk_model, trained = general_detector.fitted_detector.risk_model, general_detector.validation.examples
+    trained_count = (trained.labels[risk_model.split_rows(trained)["all"]] == 0).sum()
+    sample = risk_model.groups["all"].calibration.truthful_logits
     assert omitted_count and len(sample) == trained_count + omitted_count
 
 

@@ -142,7 +142,7 @@ def test_each_sentence_is_scored_against_its_likeliest_excerpt(span_detector, mo
 
 def test_a_detector_that_was_calibrated_on_long_contexts_saves_and_stops(model, tmp_path):
     detector = hs.Detector(model, ["likelihood"], false_alarm_rate=0.3).fit(synthetic.examples(10))
-    detector.calibrate([replace(e, context=LONG_CONTEXT[:1500]) for e in synthetic.examples(2, seed=1)])
+    detector.calibrate([replace(e, context=LONG_CONTEXT[:1500]) for e in synthetic.examples(6, seed=1)])
     assert detector.score(QUESTION, "the city", LONG_CONTEXT[:1500]).chunked
     detector.save(tmp_path)
     result = hs.Detector.load(tmp_path, model).generate(QUESTION, max_new_tokens=8, on_risk="stop")

@@ -9,6 +9,7 @@ import synthetic
 
 import halluscope as hs
 from halluscope.detector.calibration import compute_fpr_threshold, get_min_sample_count
+from halluscope.detector.inputs import find_claim_rows
 
 POOL = synthetic.examples(300, answers=2, seed=7, noise=0.2)  # Truthful at even indices.
 TRUTHFUL_TEST = POOL[400::2]
@@ -43,7 +44,8 @@ def test_min_sample_count_is_the_smallest_with_a_finite_threshold(rate, required
 
 
 def sample_questions(rng, question_count):
-    questions = rng.choice(200, question_count, replace=False)
+    has_claims = find_claim_rows(POOL[:400]).reshape(-1, 2).all(1)  # Random words can form a courtesy.
+    questions = rng.choice(np.flatnonzero(has_claims), question_count, replace=False)
     return POOL[np.r_[2 * questions, 2 * questions + 1]]
 
 

@@ -265,7 +265,8 @@ def test_texts_that_look_the_same_get_the_same_risk_and_spans_of_their_own(span_
     clean, variant = map(span_detector.score, question, answers, strict=True)
     assert variant.risk == clean.risk != span_detector.score(question[0], answers[0] + " city").risk
     for result, answer in zip((clean, variant), answers, strict=True):
-        spans = result.spans_at(float(result.tokens.risk.median()))
+        word_tokens = result.tokens[result.tokens.token.str.contains(r"[a-z]")]  # A span requires a word.
+        spans = result.spans_at(float(word_tokens.risk.median()))
         assert len(spans) and [answer[span.start : span.end] for span in spans.itertuples()] == list(
             spans.text
         )
