@@ -36,6 +36,7 @@ from halluscope.sae import load_dictionaries
 
 DIRECTORY = Path(__file__).parent
 SET_NAMES = ["product", "near misses", "podcast", "ragtruth", "own answers"]
+LOCATED_SETS = ["product", "podcast", "ragtruth"]
 BATCH_ROWS = 60
 
 
@@ -154,7 +155,7 @@ class Benchmark:
         print_table(rows)
 
     def run_flags(self):
-        """Each red flag's figures. Those of tokens are on RAGTruth, whose annotators marked the errors."""
+        """Each red flag's figures. Those of tokens pool the sets whose errors are marked."""
         table, rows = self.flags[["latent", "label", "label_score", "supervised"]].copy(), {}
         for name, answers in self.tables.items():
             peaks = np.stack([activations.max(0) for activations in answers.activations])
@@ -165,7 +166,7 @@ class Benchmark:
                 "shown, wrong": counts[answers.label].mean(),
                 "top three hit": np.mean([row.is_error[row.shown[:3]].any() for row in wrong.itertuples()]),
             }
-        located = self.tables["ragtruth"]
+        located = pd.concat(self.tables[name] for name in self.options.sets if name in LOCATED_SETS)
         activations, is_error = (
             np.concatenate(list(located.activations)),
             np.concatenate(list(located.is_error)),
