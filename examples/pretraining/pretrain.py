@@ -50,6 +50,7 @@ class Recipe:
         directory, data = self.work / source, self.options.data
         if not (path := directory / "rows.parquet").exists():
             count = int(dict(self.options.rows).get(source, self.options.scale * ROW_COUNTS[source]))
+            count -= count % 2  # Whole pairs.
             if source == "own answers":
                 rows = corpus.build_own_rows(self.model, count, data)
             else:
