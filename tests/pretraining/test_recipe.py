@@ -92,9 +92,15 @@ def test_the_saved_head_is_the_mean_of_the_fold_networks(recipe, tokens):
 
 
 def test_contributions_by_head_sum_to_the_logit(recipe):
-    result = hs.Detector.load(recipe.options.out).score("When?", "It opens at nine.", "It opens at ten.")
+    detector = hs.Detector.load(recipe.options.out)
+    result, other = (
+        detector.score("When?", answer, "It opens at ten.") for answer in ("It opens at nine.", "At ten.")
+    )
     parts = result.attribution.query("probe == 'mlp'")
-    assert parts.query("feature == 'rest'").contribution.abs().sum() < 1e-3
+    # The remainder is the constant between the training mean and the group's mean.
+    remainders = [r.attribution.query("probe == 'mlp' and feature == 'rest'") for r in (result, other)]
+    assert remainders[0].contribution.item() == pytest.approx(remainders[1].contribution.item(), abs=1e-5)
+    assert abs(result.signals["mlp"] - other.signals["mlp"]) > 0.01
     assert parts["head"].nunique() == tiny.N_HEADS
     assert result.attribution.contribution.sum() == pytest.approx(result.logit, abs=1e-4)
 
